@@ -1,0 +1,63 @@
+cmake_minimum_required(VERSION 3.26)
+project(jaxkernels LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Hidden symbols keep each module's copy of an inline function, and its instruction set, to itself.
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+
+function(ask_python variable code)
+  execute_process(COMMAND "${Python_EXECUTABLE}" -c "${code}" OUTPUT_VARIABLE answer
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${answer}" PARENT_SCOPE)
+endfunction()
+
+ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
+unset(nanobind_DIR CACHE)  # An isolated build finds its packages in a new place each time.
+find_package(nanobind CONFIG REQUIRED)
+if(NOT XLA_FFI_INCLUDE)
+  ask_python(XLA_FFI_INCLUDE "import jaxlib; print(jaxlib.__path__[0] + '/include')")
+endif()
+
+# Empty means every back end whose compiler is found.
+if(NOT JAXKERNELS_BACKENDS)
+  set(JAXKERNELS_BACKENDS "$ENV{JAXKERNELS_BACKENDS}")
+endif()
+string(REPLACE "," ";" backends "${JAXKERNELS_BACKENDS}")
+foreach(backend IN LISTS backends)
+  if(NOT backend MATCHES "^(cpu|cuda|rocm)$")
+    message(FATAL_ERROR "JAXKERNELS_BACKENDS takes cpu, cuda and rocm, but has '${backend}'")
+  endif()
+endforeach()
+
+file(GLOB handler_sources CONFIGURE_DEPENDS xla_ffi/common/*.cc xla_ffi/ops/*/ffi.cc)
+file(GLOB cpu_sources CONFIGURE_DEPENDS xla_ffi/cpu/*.cc xla_ffi/ops/*/cpu*.cc)
+file(GLOB gpu_sources CONFIGURE_DEPENDS xla_ffi/gpu/*.cu xla_ffi/ops/*/*.cu)
+
+function(use_project_headers target)
+  target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/xla_ffi")
+  target_include_directories(${target} SYSTEM PRIVATE "${XLA_FFI_INCLUDE}")
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wno-psabi>)
+endfunction()
+
+# The argument decoding of every op, compiled once for all back ends.
+add_library(handlers OBJECT ${handler_sources})
+use_project_headers(handlers)
+target_compile_options(handlers PRIVATE -O2)
+
+# One Python extension: the handlers, linked with one back end's kernels.
+function(add_backend name)
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_DOMAIN jaxkernels
+                      "${PROJECT_SOURCE_DIR}/xla_ffi/module.cc" $<TARGET_OBJECTS:handlers> ${ARGN})
+  use_project_headers(${name})
+  set_property(SOURCE "${PROJECT_SOURCE_DIR}/xla_ffi/module.cc" PROPERTY COMPILE_DEFINITIONS
+               "JK_MODULE=$<TARGET_PROPERTY:NAME>")
+  install(TARGETS ${name} LIBRARY DESTINATION jaxkernels)
+endfunction()
+
+include(cmake/cpu.cmake)
+include(cmake/cuda.cmake)

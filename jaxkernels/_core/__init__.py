@@ -1,0 +1,7 @@
+"""How an op becomes a JAX primitive."""
+
+from jaxkernels._core.checks import Checker, public
+from jaxkernels._core.op import Backward, Op
+from jaxkernels._core.signature import Implementation, Shaped, like
+
+__all__ = ["Backward", "Checker", "Implementation", "Op", "Shaped", "like", "public"]

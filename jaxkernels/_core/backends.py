@@ -1,0 +1,75 @@
+"""Loads the compiled back ends and registers their handlers with XLA."""
+
+import functools
+import importlib
+import os
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+import jax
+import jaxlib
+
+TARGET_PREFIX = "jaxkernels_"
+_INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
+_XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
+PLATFORMS = tuple(_XLA_PLATFORMS)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """One back end. `detail` is its instruction set, or why it did not load and what to do."""
+
+    name: str
+    loaded: bool
+    detail: str
+    ops: frozenset[str] = frozenset()
+
+
+def _import(module: str) -> ModuleType:
+    return importlib.import_module(f"jaxkernels.{module}")
+
+
+def _import_cpu() -> tuple[ModuleType, str]:
+    cap = os.environ.get("JAXKERNELS_CPU_ISA") or _INSTRUCTION_SETS[-1]
+    if cap not in _INSTRUCTION_SETS:
+        raise ValueError(f"JAXKERNELS_CPU_ISA must be one of {_INSTRUCTION_SETS}, got {cap!r}")
+    best = _import("_cpu_baseline").best_instruction_set
+    chosen = min(cap, best, key=_INSTRUCTION_SETS.index)
+    is_arm = platform.machine() in ("aarch64", "arm64")
+    return _import(f"_cpu_{chosen}"), "neon" if is_arm else chosen
+
+
+@functools.cache
+def _jaxlib_ffi_version() -> tuple[int, ...]:
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+
+
+def _load(name: str) -> Backend:
+    try:
+        module, detail = _import_cpu() if name == "cpu" else (_import(f"_{name}"), "loaded")
+    except ModuleNotFoundError:
+        wanted = "cpu" if name == "cpu" else f"cpu,{name}"
+        remedy = f"install its compiler and run `JAXKERNELS_BACKENDS={wanted} pip install .`"
+        return Backend(name, False, f"not built: {remedy}")
+    except ImportError as error:
+        return Backend(name, False, f"cannot load ({error}): reinstall jaxkernels on this machine")
+    # Registering a handler that is newer than jaxlib would break JAX's own start-up.
+    if module.ffi_version > _jaxlib_ffi_version():
+        problem = f"built for a newer jaxlib than {jaxlib.__version__}"
+        return Backend(name, False, f"{problem}: upgrade jaxlib, or reinstall jaxkernels")
+    for op in module.ops:
+        jax.ffi.register_ffi_target(TARGET_PREFIX + op, module.handler, _XLA_PLATFORMS[name])
+    return Backend(name, True, detail, frozenset(module.ops))
+
+
+# By JAX's name for the platform that each serves.
+BACKENDS = {name: _load(name) for name in PLATFORMS}
+
+
+def report() -> list[Backend]:
+    """Every back end, loaded or not."""
+    return list(BACKENDS.values())

@@ -1,0 +1,53 @@
+"""The `vmap` rule of every op."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import batching
+
+from jaxkernels._core import explicit
+from jaxkernels._core.invocation import Invocation
+
+
+def rule(
+    axis_data: Any, arrays: Sequence[Any], dims: Sequence[int | None], *, call: Invocation
+) -> tuple[list[Any], list[int | None]]:
+    op = call.op
+    if all(dim is None for dim in dims):
+        results = op.primitive.bind(*arrays, call=call)
+        return results, [None] * len(results)
+
+    def in_front(array: Any, dim: int | None) -> Any:
+        return batching.bdim_at_front(
+            array, dim, axis_data.size, mesh_axis=axis_data.explicit_mesh_axis
+        )
+
+    arrays = [x if dim is None else in_front(x, dim) for x, dim in zip(arrays, dims, strict=True)]
+    dims = [None if dim is None else 0 for dim in dims]
+    examples = [
+        jax.ShapeDtypeStruct(x.shape if dim is None else x.shape[1:], x.dtype)
+        for x, dim in zip(arrays, dims, strict=True)
+    ]
+    mapped = {name for name, dim in zip(call.operands, dims, strict=True) if dim is not None}
+    names = call.results(examples)
+
+    if op.batch:
+        packed = op.batch(mapped, implementation=call.implementation, **call.arguments(arrays))
+        if packed is not None:
+            return call.unpack(examples, packed), [0] * len(names)
+
+    # The mapped axis becomes one more token axis. Tables, weights and caches are left as they are.
+    places = {name: call.axes(op.operands[name]).first_token_axis for name in call.operands}
+    result_places = [call.axes(op.results[name]).first_token_axis for name in names]
+    if None not in result_places and all(places[name] is not None for name in mapped):
+        folded = [
+            x if place is None else jnp.moveaxis(in_front(x, dim), 0, place)
+            for x, dim, place in zip(arrays, dims, places.values(), strict=True)
+        ]
+        return op.primitive.bind(*explicit.unify(call, folded), call=call), result_places
+
+    results = jax.vmap(partial(explicit.reference, call), in_axes=tuple(dims))(*arrays)
+    return results, [0] * len(names)

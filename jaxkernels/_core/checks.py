@@ -1,0 +1,148 @@
+"""Argument checks, and the wrapper that makes a function a public op."""
+
+import functools
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
+_INT32 = np.iinfo(np.int32)
+
+
+def _without_wrapping(value: Any) -> Any:
+    """With x64 off, JAX would wrap a large NumPy index round into range."""
+    if type(value) is np.ndarray and value.dtype in (np.int64, np.uint64):
+        return value.clip(_INT32.min if value.dtype == np.int64 else 0, _INT32.max).astype(np.int32)
+    return value
+
+
+def _hashable(op: str, name: str, value: Any) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{op}: {name} must be a static Python value, got a traced {value.aval}")
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        value = value.tolist()
+    return tuple(value) if isinstance(value, list) else value
+
+
+def public(
+    *, traced: Sequence[str] = (), static: Sequence[str] = ()
+) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Jits an op inline, so that eager calls check and compile once for each signature.
+
+    Keyword-only arguments are static unless in `traced`; the others are traced unless in `static`.
+    """
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        parameters = inspect.signature(function).parameters
+        keywords = {name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
+        options = keywords.difference(traced).union(static)
+        op = function.__name__
+        jitted = jax.jit(function, static_argnames=sorted(options), inline=True)
+
+        @functools.wraps(function)
+        def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
+            named = {
+                name: _hashable(op, name, value) if name in options else _without_wrapping(value)
+                for name, value in kwargs.items()
+            }
+            if named.get("implementation") not in (None, "native", "reference"):
+                raise ValueError(
+                    f"{op}: implementation must be 'native', 'reference' or None,"
+                    f" got {named['implementation']!r}"
+                )
+            return jitted(*map(_without_wrapping, args), **named)
+
+        return wrapper
+
+    return decorate
+
+
+class Checker:
+    """Checks one op's arguments. Each error names the op, the argument, what it must be and is."""
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+
+    def fail(
+        self, name: str, expected: str, got: Any, error: type[Exception] = ValueError
+    ) -> NoReturn:
+        raise error(f"{self.op}: {name} must {expected}, got {got}")
+
+    def that(self, condition: bool, name: str, expected: str, got: Any) -> None:
+        if not condition:
+            self.fail(name, expected, got)
+
+    def array(self, name: str, value: Any) -> jax.Array:
+        if not isinstance(value, jax.Array | np.ndarray | np.generic | numbers.Number):
+            self.fail(name, "be an array", type(value).__name__, TypeError)
+        return jnp.asarray(value)
+
+    def floats(self, name: str, value: Any, *, min_rank: int = 0, dtype: Any = None) -> jax.Array:
+        """An activation, weight or table; of `dtype`, if that is given."""
+        array = self.array(name, value)
+        if array.dtype not in FLOAT_DTYPES:
+            self.fail(name, "be float32, bfloat16 or float16", array.dtype, TypeError)
+        if dtype is not None and array.dtype != dtype:
+            self.fail(name, f"be {np.dtype(dtype)} like the others", array.dtype, TypeError)
+        self.that(array.ndim >= min_rank, name, f"have at least {min_rank} axes", array.shape)
+        return array
+
+    def shape(self, name: str, array: Any, expected: Sequence[int]) -> None:
+        self.that(array.shape == tuple(expected), name, f"have shape {tuple(expected)}", array.shape)
+
+    def matching(self, name: str, value: Any, other: jax.Array) -> jax.Array:
+        """An activation with the shape and type of `other`."""
+        array = self.floats(name, value, dtype=other.dtype)
+        self.shape(name, array, other.shape)
+        return array
+
+    def weight(self, name: str, value: Any, width: int) -> jax.Array | None:
+        """An optional `[width]` vector, of any float type."""
+        if value is None:
+            return None
+        array = self.floats(name, value)
+        self.shape(name, array, (width,))
+        return array
+
+    def indices(self, name: str, value: Any) -> jax.Array:
+        """Integers as int32. One that does not fit stays out of range."""
+        array = self.array(name, value)
+        if not jnp.issubdtype(array.dtype, jnp.integer):
+            self.fail(name, "be integers", array.dtype, TypeError)
+        limits = jnp.iinfo(array.dtype)
+        if limits.max > _INT32.max:
+            array = jnp.clip(array, max(limits.min, _INT32.min), _INT32.max)
+        return array.astype(jnp.int32)
+
+    def broadcast(self, name: str, array: jax.Array, shape: Sequence[int]) -> jax.Array:
+        fits = array.ndim <= len(shape) and all(
+            have in (1, want) for have, want in zip(array.shape[::-1], shape[::-1], strict=False)
+        )
+        self.that(fits, name, f"broadcast to {tuple(shape)}", f"shape {array.shape}")
+        return jnp.broadcast_to(array, tuple(shape))
+
+    def number(self, name: str, value: Any, *, minimum: float = -math.inf) -> float:
+        if isinstance(value, bool) or not isinstance(value, numbers.Real):
+            self.fail(name, "be a Python number", repr(value), TypeError)
+        self.that(math.isfinite(value), name, "be finite", value)
+        self.that(float(value) >= minimum, name, f"be at least {minimum}", value)
+        return float(value)
+
+    def integer(self, name: str, value: Any, *, minimum: int = 1) -> int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+            self.fail(name, "be a Python integer", repr(value), TypeError)
+        self.that(int(value) >= minimum, name, f"be at least {minimum}", value)
+        return int(value)
+
+    def choice(self, name: str, value: Any, choices: Sequence[Any]) -> Any:
+        self.that(value in choices, name, f"be one of {tuple(choices)}", repr(value))
+        return value

@@ -1,0 +1,16 @@
+"""What `jax.export` needs to know about the kernels."""
+
+import jax
+
+from jaxkernels._core import auto
+from jaxkernels._core.backends import TARGET_PREFIX
+from jaxkernels._core.invocation import OPS
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` with which `jax.export.export` accepts these ops.
+
+    The process that runs the exported program must import the same version of jaxkernels.
+    """
+    targets = [auto.TARGET, *(TARGET_PREFIX + name for name in OPS)]
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]

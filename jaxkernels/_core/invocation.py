@@ -1,0 +1,91 @@
+"""The static half of a call to an op: the one parameter of its primitive."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from jaxkernels._core.signature import Axes, AxesRule, Implementation, Shaped, Signature
+
+if TYPE_CHECKING:
+    from jaxkernels._core.op import Op
+
+OPS: dict[str, "Op"] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Invocation:
+    """Translates between a primitive's flat lists of arrays and an op's named arguments."""
+
+    op_name: str
+    operands: tuple[str, ...]
+    options: tuple[tuple[str, Any], ...]
+    implementation: Implementation
+
+    @staticmethod
+    def split(
+        op: "Op", arguments: Mapping[str, Any], implementation: Implementation
+    ) -> tuple["Invocation", list[Any]]:
+        present = tuple(name for name in op.operands if arguments.get(name) is not None)
+        options = tuple(sorted(item for item in arguments.items() if item[0] not in op.operands))
+        call = Invocation(op.name, present, options, implementation)
+        return call, [arguments[name] for name in present]
+
+    @property
+    def op(self) -> "Op":
+        return OPS[self.op_name]
+
+    def using(self, implementation: Implementation) -> "Invocation":
+        return dataclasses.replace(self, implementation=implementation)
+
+    def arguments(self, arrays: Sequence[Any]) -> dict[str, Any]:
+        """The keywords that the op's functions take."""
+        present = dict(zip(self.operands, arrays, strict=True))
+        return {**dict.fromkeys(self.op.operands), **present, **dict(self.options)}
+
+    def results(self, arrays: Sequence[Shaped]) -> dict[str, jax.ShapeDtypeStruct]:
+        return self.op.result_shapes(**self.arguments(arrays))
+
+    def pack(self, arrays: Sequence[Shaped], results: Sequence[Any]) -> Any:
+        """Flat results, as the op returns them."""
+        named = dict(zip(self.results(arrays), results, strict=True))
+        packed = tuple(named.get(name) for name in self.op.results)
+        return packed if len(packed) > 1 else packed[0]
+
+    def unpack(self, arrays: Sequence[Shaped], packed: Any) -> list[Any]:
+        """The results that are present, from what one of the op's functions returned."""
+        values = packed if len(self.op.results) > 1 else [packed]
+        named = dict(zip(self.op.results, values, strict=True))
+        return [named[name] for name in self.results(arrays)]
+
+    def reference(self, *arrays: Any) -> list[Any]:
+        return self.unpack(arrays, self.op.reference(**self.arguments(arrays)))
+
+    def axes(self, rule: AxesRule) -> Axes:
+        return Axes.parse(rule if isinstance(rule, str) else rule(**dict(self.options)))
+
+    def signature(self, arrays: Sequence[Shaped]) -> Signature:
+        op = self.op
+        operands = zip(self.operands, arrays, strict=True)
+        return Signature.of(
+            {name: (self.axes(op.operands[name]), array) for name, array in operands},
+            {name: (self.axes(op.results[name]), r) for name, r in self.results(arrays).items()},
+            op.factor_sizes(**self.arguments(arrays)) if op.factor_sizes else {},
+            op.split_tokens,
+        )
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.astuple(self))
+
+    @staticmethod
+    def from_json(text: str) -> "Invocation":
+        def frozen(value: Any) -> Any:
+            return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+        return Invocation(*frozen(json.loads(text)))
+
+    def __repr__(self) -> str:
+        options = (f"{name}={value!r}" for name, value in self.options)
+        return f"({', '.join((*self.operands, *options))})"

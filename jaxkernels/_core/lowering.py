@@ -1,0 +1,85 @@
+"""Lowers an op to its kernel or its reference, on whatever part of the arrays a device holds."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import mlir
+
+from jaxkernels._core import auto, explicit
+from jaxkernels._core.backends import BACKENDS, TARGET_PREFIX
+from jaxkernels._core.invocation import Invocation
+
+
+def _attribute(value: Any) -> Any:
+    if isinstance(value, tuple):
+        is_text = any(isinstance(item, str) for item in value)
+        return " ".join(value) if is_text else np.array(value, np.int64)
+    return {bool: np.bool_, int: np.int64, float: np.float32, str: str}[type(value)](value)
+
+
+def call_kernel(call: Invocation, backend: str, *arrays: Any) -> list[Any]:
+    op, results = call.op, call.results(arrays)
+    if all(0 in result.shape for result in results.values()):
+        return [jnp.zeros(result.shape, result.dtype) for result in results.values()]
+    scratch = op.scratch(backend, **call.arguments(arrays)) if op.scratch else {}
+    outputs = results | {
+        name: jax.ShapeDtypeStruct(shape.shape, shape.dtype)
+        for name, shape in scratch.items()
+        if shape is not None
+    }
+    aliases = {call.operands.index(n): i for i, n in enumerate(results) if n in call.operands}
+    kernel = jax.ffi.ffi_call(
+        TARGET_PREFIX + op.name, list(outputs.values()), input_output_aliases=aliases
+    )
+    options = {name: _attribute(value) for name, value in call.options if value is not None}
+    names = {"op": op.name, "operands": " ".join(call.operands), "results": " ".join(outputs)}
+    return list(kernel(*arrays, **options, **names))[: len(results)]
+
+
+def _native(call: Invocation, platform: str) -> Callable[..., list[Any]]:
+    backend, lower = BACKENDS[platform].name, call.op.lower
+    if lower is None:
+        return partial(call_kernel, call, backend)
+    return lambda *arrays: call.unpack(arrays, lower(backend, **call.arguments(arrays)))
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(f"jaxkernels is using plain jax.numpy: {message}", RuntimeWarning, stacklevel=1)
+
+
+def _runs_natively(call: Invocation, platform: str | None) -> bool:
+    if call.implementation == "reference":
+        return False
+    if platform is None:
+        problem = "there are kernels for CPU, CUDA and ROCm only"
+    elif not (backend := BACKENDS[platform]).loaded:
+        problem = f"the {platform} back end is unavailable ({backend.detail})"
+    elif call.op.lower is None and call.op_name not in backend.ops:
+        problem = f"the {platform} back end was built without {call.op_name}; reinstall jaxkernels"
+    else:
+        return True
+    if call.implementation == "native":
+        raise RuntimeError(f"{call.op_name}: implementation='native' cannot run: {problem}")
+    if platform is not None:
+        _warn_once(problem)
+    return False
+
+
+def rule(platform: str | None, ctx: Any, *operands: Any, call: Invocation) -> Any:
+    local: Callable[..., list[Any]] = call.reference
+    if _runs_natively(call, platform):
+        assert platform is not None
+        if auto.is_needed(ctx):
+            return auto.partitioned_call(ctx, operands, call, platform)
+        local = _native(call, platform)
+    return mlir.lower_fun(partial(explicit.on_shards, call, local), True)(ctx, *operands)
+
+
+auto.register(_native)

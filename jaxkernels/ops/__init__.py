@@ -1,0 +1,1 @@
+"""The public functions: argument checks, and the primitives that they bind."""

@@ -1,0 +1,131 @@
+"""RMS normalisation, alone and after a residual sum."""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, like, public
+from jaxkernels.reference import rms_norm as reference
+from jaxkernels.reference.precision import gradients, widen
+
+_ROWS = "... _"
+
+
+def weight_grad_shape(weight: Shaped | None, wanted: bool) -> Shaped | None:
+    """Gradients of weights stay in float32 until they have been summed over devices."""
+    if weight is None or not wanted:
+        return None
+    return like(weight, dtype=jnp.promote_types(weight.dtype, jnp.float32))
+
+
+def _backward_shapes(y_grad: Shaped, weight: Shaped | None, wrt: tuple[str, ...], **_: Any) -> Any:
+    return {"x_grad": y_grad, "weight_grad": weight_grad_shape(weight, "weight" in wrt)}
+
+
+def _backward_scratch(backend: str, y_grad: Shaped, wrt: tuple[str, ...], **_: Any) -> Any:
+    *tokens, width = y_grad.shape
+    if backend == "cpu":
+        parts = min(max(math.prod(tokens) // 8, 1), 64)
+    else:  # One for each row of threads that the GPU runs at once; a warp may hold 64 short rows.
+        parts = max(min(math.prod(tokens), 2**22 // width, 8192), 64 if width <= 1024 else 1)
+    return {"partials": jax.ShapeDtypeStruct((parts, width), jnp.float32)} if "weight" in wrt else {}
+
+
+def _backward_reference(
+    saved: str, y_grad: jax.Array, total_grad: jax.Array | None, wrt: tuple[str, ...], **named: Any
+) -> tuple[jax.Array, jax.Array | None]:
+    x, weight = named.pop(saved), named.pop("weight")
+    x_grad, weight_grad = gradients(partial(reference.rms_norm, **named), y_grad, x, weight)
+    if total_grad is not None:
+        x_grad += widen(total_grad)
+    return x_grad.astype(x.dtype), weight_grad
+
+
+def _backward(name: str, saved: str) -> Op:
+    return Op(
+        f"{name}_backward",
+        operands={saved: _ROWS, "weight": "_", "y_grad": _ROWS, "total_grad": _ROWS},
+        results={"x_grad": _ROWS, "weight_grad": "_ | ..."},
+        shapes=_backward_shapes,
+        reference=partial(_backward_reference, saved),
+        scratch=_backward_scratch,
+    )
+
+
+_RMS_NORM = Op(
+    "rms_norm",
+    operands={"x": _ROWS, "weight": "_"},
+    results={"y": _ROWS},
+    shapes=lambda x, **_: {"y": x},
+    reference=reference.rms_norm,
+    backward=Backward(_backward("rms_norm", "x"), {"x": "x_grad", "weight": "weight_grad"}),
+)
+
+_ADD_RMS_NORM = Op(
+    "add_rms_norm",
+    operands={"x": _ROWS, "residual": _ROWS, "weight": "_"},
+    results={"y": _ROWS, "total": _ROWS},
+    shapes=lambda x, **_: {"y": x, "total": x},
+    reference=reference.add_rms_norm,
+    backward=Backward(
+        _backward("add_rms_norm", "total"),
+        {"x": "x_grad", "residual": "x_grad", "weight": "weight_grad"},
+        optional=("total_grad",),
+    ),
+)
+
+
+def norm_options(check: Checker, eps: float, weight_offset: float) -> dict[str, Any]:
+    return {
+        "eps": check.number("eps", eps, minimum=0),
+        "weight_offset": check.number("weight_offset", weight_offset),
+    }
+
+
+@public()
+def rms_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`x / sqrt(mean(x²) + eps) · (weight + weight_offset)` over the last axis.
+
+    Without a weight there is no scaling. Gemma has `weight_offset=1`.
+    """
+    check = Checker("rms_norm")
+    x = check.floats("x", x, min_rank=1)
+    return _RMS_NORM(
+        x=x,
+        weight=check.weight("weight", weight, x.shape[-1]),
+        implementation=implementation,
+        **norm_options(check, eps, weight_offset),
+    )
+
+
+@public()
+def add_rms_norm(
+    x: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike | None = None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Returns `(rms_norm(total), total)`, where `total` is `x + residual` rounded to their type."""
+    check = Checker("add_rms_norm")
+    x = check.floats("x", x, min_rank=1)
+    return _ADD_RMS_NORM(
+        x=x,
+        residual=check.matching("residual", residual, x),
+        weight=check.weight("weight", weight, x.shape[-1]),
+        implementation=implementation,
+        **norm_options(check, eps, weight_offset),
+    )

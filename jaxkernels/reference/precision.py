@@ -1,0 +1,31 @@
+"""The arithmetic that every reference uses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """To float32, or float64 if it already is."""
+    return x if x.dtype == jnp.float64 else x.astype(jnp.float32)
+
+
+def round_to(x: jax.Array, dtype: Any) -> jax.Array:
+    """A cast whose rounding XLA may not skip, as it may between two plain casts."""
+    if jnp.dtype(dtype).itemsize == 2:
+        return jax.lax.optimization_barrier(x.astype(dtype))
+    return x.astype(dtype)
+
+
+def to_fp8(x: jax.Array, dtype: Any) -> jax.Array:
+    """Clips first, since a plain cast turns a large value into NaN."""
+    largest = float(jnp.finfo(dtype).max)
+    return jnp.clip(x, -largest, largest).astype(dtype)
+
+
+def gradients(function: Callable[..., Any], cotangents: Any, *primals: Any) -> tuple[Any, ...]:
+    """The VJP of `function` at `primals`, of which any may be None. Nothing in it is rounded."""
+    results, pull_back = jax.vjp(function, *jax.tree.map(widen, primals))
+    return pull_back(jax.tree.map(lambda c, r: c.astype(r.dtype), cotangents, results))

@@ -1,0 +1,21 @@
+import os
+import zlib
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import numpy as np
+import pytest
+
+# Tests run on the default device, a GPU if there is one. Sharding tests run on these.
+jax.config.update("jax_num_cpu_devices", 4)
+# So that references on a GPU do not use TF32.
+jax.config.update("jax_default_matmul_precision", "highest")
+
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture
+def rng(request):
+    """Random numbers that differ between tests, and repeat between runs."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))

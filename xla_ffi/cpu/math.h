@@ -1,0 +1,61 @@
+// Reductions and elementary functions on vectors.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace jk::cpu {
+
+JK_INLINE Floats Abs(Floats v) { return Floats(Ints(v) & 0x7fffffff); }
+
+// These give b where either is NaN.
+JK_INLINE Floats Larger(Floats a, Floats b) { return a > b ? a : b; }
+JK_INLINE Floats Smaller(Floats a, Floats b) { return a < b ? a : b; }
+
+template <int kMask = kLanes / 2, typename Combine>
+JK_INLINE float Reduce(Floats v, Combine combine) {
+  if constexpr (kMask == 0) {
+    return v[0];
+  } else {
+    return Reduce<kMask / 2>(combine(v, Exchange<kMask>(v)), combine);
+  }
+}
+
+JK_INLINE float Sum(Floats v) {
+  return Reduce(v, [](Floats a, Floats b) JK_LAMBDA { return a + b; });
+}
+
+JK_INLINE float Largest(Floats v) {
+  return Reduce(v, [](Floats a, Floats b) JK_LAMBDA { return Larger(a, b); });
+}
+
+// The sum of term(i, count) over the vectors of [0, n). Four accumulators hide the adder's latency.
+template <typename Term>
+JK_INLINE float SumVectors(int64_t n, Term&& term) {
+  Floats a{}, b{}, c{}, d{};
+  int64_t i = 0;
+  for (; i + 4 * kLanes <= n; i += 4 * kLanes) {
+    a += term(i, Whole{});
+    b += term(i + kLanes, Whole{});
+    c += term(i + 2 * kLanes, Whole{});
+    d += term(i + 3 * kLanes, Whole{});
+  }
+  ForVectors(n - i, [&](int64_t j, auto count) JK_LAMBDA { a += term(i + j, count); });
+  return Sum((a + b) + (c + d));
+}
+
+// e^x to about 2 ulp. It is exactly 0 below -87.7, infinite above 88.4, and keeps NaN.
+JK_INLINE Floats Exp(Floats x) {
+  x = Smaller(Splat(89.0f), Larger(Splat(-88.0f), x));
+  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds, and leaves n + 127 in the low bits.
+  constexpr float kRounder = 12582912.0f + 127.0f;
+  const Floats shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
+  const Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
+  Floats series = r * (1.0f / 720) + 1.0f / 120;
+  series = series * r + 1.0f / 24;
+  series = series * r + 1.0f / 6;
+  series = series * r + 0.5f;
+  series = series * r + 1.0f;
+  return (series * r + 1.0f) * Floats(Uints(shifted) << 23);
+}
+
+}  // namespace jk::cpu

@@ -1,0 +1,7 @@
+#include "common/device.h"
+
+namespace jk {
+
+bool UsesStreams() { return true; }
+
+}  // namespace jk

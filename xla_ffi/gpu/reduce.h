@@ -1,0 +1,46 @@
+// Reductions in a fixed order, whose result every participant receives.
+#pragma once
+
+#include "gpu/vendor.h"
+
+namespace jk::gpu {
+
+struct Plus {
+  template <typename T>
+  JK_DEVICE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Maximum {  // ignores NaN
+  JK_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+// Over each aligned group of `lanes` lanes, a power of two. The whole warp must call it.
+template <typename T, typename Combine>
+JK_DEVICE T WarpReduce(T value, Combine combine, int lanes = kWarpSize) {
+#pragma unroll
+  for (int mask = 1; mask < kWarpSize; mask *= 2) {
+    if (mask < lanes) value = combine(value, ShuffleXor(value, mask));
+  }
+  return value;
+}
+
+// Over the blockDim.x threads of a row of the block: a power of two below a warp, or whole warps.
+// The whole block must call it.
+template <typename T, typename Combine>
+JK_DEVICE T RowReduce(T value, Combine combine) {
+  __shared__ T partials[1024 / kWarpSize];
+  value = WarpReduce(value, combine, blockDim.x);
+  if (blockDim.x <= kWarpSize) return value;
+  const int warps = blockDim.x / kWarpSize;
+  T* row = partials + threadIdx.y * warps;
+  __syncthreads();  // An earlier call may still be reading.
+  if (threadIdx.x % kWarpSize == 0) row[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  value = row[0];
+  for (int warp = 1; warp < warps; ++warp) value = combine(value, row[warp]);
+  return value;
+}
+
+}  // namespace jk::gpu

@@ -1,0 +1,100 @@
+// Wide loads and stores that convert to and from float.
+#pragma once
+
+#include "gpu/vendor.h"
+
+namespace jk::gpu {
+
+// N adjacent elements as they lie in memory, moved by instructions of up to 16 bytes.
+template <typename T, int N>
+struct alignas(Min<size_t>(sizeof(T) * N, 16)) Packed {
+  static constexpr int kBytes = sizeof(T) * N;
+  using Word = std::conditional_t<kBytes == 1, uint8_t,
+                                  std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
+  Word words[kBytes / sizeof(Word)];
+};
+
+template <int N>
+struct Floats {
+  float values[N];
+  JK_DEVICE float& operator[](int i) { return values[i]; }
+  JK_DEVICE float operator[](int i) const { return values[i]; }
+};
+
+template <int N>
+JK_DEVICE Floats<N> Splat(float x) {
+  Floats<N> v;
+#pragma unroll
+  for (int i = 0; i < N; ++i) v[i] = x;
+  return v;
+}
+
+template <typename T, int N>
+JK_DEVICE Floats<N> Unpack(const Packed<T, N>& packed) {
+  Floats<N> v;
+  if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) v[i] = BitCast<float>(packed.words[i]);
+  } else {
+    constexpr int kPerWord = 4 / sizeof(T);
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+      const float2 pair = UnpackPair<T>(packed.words[i / kPerWord] >> (i % kPerWord * 8));
+      v[i] = pair.x;
+      if constexpr (N > 1) v[i + 1] = pair.y;
+    }
+  }
+  return v;
+}
+
+template <typename T, int N>
+JK_DEVICE Packed<T, N> Pack(const Floats<N>& v) {
+  Packed<T, N> packed = {};
+  if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) packed.words[i] = BitCast<uint32_t>(v[i]);
+  } else {
+    constexpr int kPerWord = 4 / sizeof(T);
+#pragma unroll
+    for (int i = 0; i < N; i += 2) {
+      packed.words[i / kPerWord] |= PackPair<T>(v[i], v[N > 1 ? i + 1 : i]) << (i % kPerWord * 8);
+    }
+  }
+  return packed;
+}
+
+// Addresses must be aligned as Packed<T, N> is.
+template <int N, typename T>
+JK_DEVICE Packed<T, N> LoadPacked(const T* from) {
+  return *reinterpret_cast<const Packed<T, N>*>(from);
+}
+
+template <int N, typename T>
+JK_DEVICE void StorePacked(T* to, const Packed<T, N>& packed) {
+  *reinterpret_cast<Packed<T, N>*>(to) = packed;
+}
+
+template <int N, typename T>
+JK_DEVICE Floats<N> Load(const T* from) {
+  return Unpack(LoadPacked<N>(from));
+}
+
+template <int N, typename T>
+JK_DEVICE void Store(T* to, const Floats<N>& v) {
+  StorePacked(to, Pack<T>(v));
+}
+
+template <int N>
+JK_DEVICE Floats<N> Load(AnyFloats from, int64_t i) {
+  if (from.dtype == DType::kFloat32) return Load<N>(static_cast<const float*>(from.data) + i);
+  if (from.dtype == DType::kBFloat16) return Load<N>(static_cast<const BFloat16*>(from.data) + i);
+  return Load<N>(static_cast<const Float16*>(from.data) + i);
+}
+
+// Whether all of the pointers take 16-byte accesses. XLA's buffers do, but for slices of one.
+template <typename... Pointers>
+bool Aligned(Pointers... pointers) {
+  return (reinterpret_cast<uintptr_t>(pointers) | ...) % 16 == 0;
+}
+
+}  // namespace jk::gpu

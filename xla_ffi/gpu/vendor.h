@@ -1,0 +1,26 @@
+// The seam between kernels and a GPU vendor. Each vendor's header supplies, in jk::gpu:
+//
+//   kWarpSize                      32 or 64
+//   ShuffleXor(v, mask), Shuffle(v, lane), Ballot(predicate), SyncWarp()
+//                                  every lane of the warp must reach these
+//   DynamicShared<T>()             the block's dynamic shared memory, aligned to 16 bytes
+//   FastExp2(x), FastDivide(a, b)  approximate to about 2 ulp
+//   UnpackPair<T>(bits), PackPair<T>(lo, hi)
+//                                  two 16-bit or FP8 values to and from float
+//   Launch(kernel, {grid, block, shared_bytes}, device, args...)
+//                                  does nothing for an empty grid, and throws on failure
+//   Multiprocessors(), MaxSharedBytes()
+//   ResidentBlocks(kernel, threads, shared_bytes)
+//                                  how many blocks the whole GPU runs at once
+//   JK_GRID_CONSTANT               marks a const kernel argument that is indexed at run time
+//
+// Kernels may also use __global__, __device__, __shared__, __launch_bounds__, __syncthreads,
+// threadIdx, blockIdx, blockDim, gridDim and the C math functions, which all vendors spell alike.
+#pragma once
+
+#include "common/device.h"
+#include "common/dtypes.h"
+
+#define JK_DEVICE __device__ __attribute__((always_inline)) inline
+
+#include "gpu/vendor_cuda.h"

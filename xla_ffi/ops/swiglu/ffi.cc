@@ -1,0 +1,44 @@
+#include "common/call.h"
+#include "ops/swiglu/swiglu.h"
+
+namespace jk {
+namespace {
+
+// Where the gate and the other half start, given x and up or their gradients.
+std::pair<void*, void*> Halves(const Call& call, const Buffer& x, const Buffer& up) {
+  if (up) return {x.data, up.ExpectLike(x).data};
+  void* second = x.size() > 0 ? x.as<char>() + call.Int("width") * SizeOf(x.dtype) : x.data;
+  return call.Text("gate") == "first" ? std::pair{x.data, second} : std::pair{second, x.data};
+}
+
+SwigluArgs ReadOperands(const Call& call) {
+  const Buffer x = call.In("x"), up = call.OptionalIn("up");
+  SwigluArgs args{x.dtype, 1, x.size(), x.size()};
+  if (!up) {
+    args.width = call.Int("width");
+    Require(args.width > 0 && args.width <= x.dim(-1) / 2 && x.dim(-1) % (2 * args.width) == 0,
+            "x is not whole packings of two halves");
+    args.stride = 2 * args.width, args.rows = x.size() / args.stride;
+  }
+  std::tie(args.gate, args.up) = Halves(call, x, up);
+  return args;
+}
+
+}  // namespace
+
+JK_HANDLER(swiglu) {
+  SwigluArgs args = ReadOperands(call);
+  args.y = call.Out("y").Expect(args.dtype, args.rows * args.width).data;
+  Swiglu(call.device, args);
+}
+
+JK_HANDLER(swiglu_backward) {
+  SwigluArgs args = ReadOperands(call);
+  args.y_grad = call.In("y_grad").Expect(args.dtype, args.rows * args.width).data;
+  std::tie(args.gate_grad, args.up_grad) =
+      Halves(call, call.Out("x_grad").ExpectLike(call.In("x")),
+             call.OptionalIn("up") ? call.Out("up_grad") : Buffer{});
+  Swiglu(call.device, args);
+}
+
+}  // namespace jk

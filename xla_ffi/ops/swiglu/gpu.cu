@@ -1,0 +1,69 @@
+#include "gpu/index.h"
+#include "gpu/vector.h"
+#include "ops/swiglu/swiglu.h"
+
+namespace jk {
+namespace {
+
+using namespace gpu;
+
+constexpr int kThreads = 256;
+
+// A thread takes one vector. A row takes `pieces` blocks, or a block blockDim.y short rows.
+template <typename T, int N, bool kBackward>
+__global__ void __launch_bounds__(kThreads) SwigluKernel(const SwigluArgs args, Divisor pieces) {
+  const uint32_t row_block = pieces.Quotient(blockIdx.x);
+  const int64_t row = int64_t{row_block} * blockDim.y + threadIdx.y;
+  const int64_t piece = blockIdx.x - row_block * pieces.value;
+  const int64_t column = (piece * blockDim.x + threadIdx.x) * N;
+  if (row >= args.rows || column >= args.width) return;
+  const int64_t in = row * args.stride + column, out = row * args.width + column;
+
+  Floats<N> gate = Load<N>(static_cast<const T*>(args.gate) + in);
+  Floats<N> up = Load<N>(static_cast<const T*>(args.up) + in);
+  Floats<N> y;
+  if constexpr (kBackward) y = Load<N>(static_cast<const T*>(args.y_grad) + out);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const float g = gate[i], s = FastDivide(1.0f, 1.0f + FastExp2(g * -1.44269504f));
+    if constexpr (kBackward) {
+      gate[i] = y[i] * s * up[i] * (1.0f + g * (1.0f - s));
+      up[i] = y[i] * s * g;
+    } else {
+      y[i] = g * s * up[i];
+    }
+  }
+  if constexpr (kBackward) {
+    Store(static_cast<T*>(args.gate_grad) + in, gate);
+    Store(static_cast<T*>(args.up_grad) + in, up);
+  } else {
+    Store(static_cast<T*>(args.y) + out, y);
+  }
+}
+
+template <typename T, int N>
+void LaunchSwiglu(const Device& device, const SwigluArgs& args) {
+  const int64_t vectors = args.width / N;
+  const int threads = NextPowerOfTwo(Min<int64_t>(vectors, kThreads));
+  const dim3 block(threads, kThreads / threads);
+  const unsigned pieces = Blocks(vectors, threads);
+  Launch(args.y_grad ? SwigluKernel<T, N, true> : SwigluKernel<T, N, false>,
+         {Blocks(CeilDiv(args.rows, block.y) * pieces, 1), block}, device, args, Divisor(pieces));
+}
+
+}  // namespace
+
+void Swiglu(const Device& device, const SwigluArgs& args) {
+  VisitFloat(args.dtype, [&](auto type) {
+    using T = decltype(type);
+    constexpr int kWide = 16 / sizeof(T);
+    if (args.width % kWide == 0 &&
+        Aligned(args.gate, args.up, args.y, args.y_grad, args.gate_grad, args.up_grad)) {
+      LaunchSwiglu<T, kWide>(device, args);
+    } else {
+      LaunchSwiglu<T, 1>(device, args);
+    }
+  });
+}
+
+}  // namespace jk

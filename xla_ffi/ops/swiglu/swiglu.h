@@ -1,0 +1,24 @@
+// y = silu(gate) * up, and its backward pass.
+#pragma once
+
+#include "common/device.h"
+#include "common/dtypes.h"
+
+namespace jk {
+
+// gate, up and their gradients are rows `stride` apart, so they may be halves of a packed array.
+struct SwigluArgs {
+  DType dtype;
+  int64_t rows, width, stride;
+  const void* gate;
+  const void* up;
+  void* y;  // The forward pass has this; the backward pass has the other three.
+  const void* y_grad;
+  void* gate_grad;
+  void* up_grad;
+};
+
+// With s = sigmoid(gate): up_grad = y_grad gate s, gate_grad = y_grad up s (1 + gate (1 - s)).
+void Swiglu(const Device& device, const SwigluArgs& args);
+
+}  // namespace jk
