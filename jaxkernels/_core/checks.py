@@ -97,7 +97,9 @@ class Checker:
         return array
 
     def shape(self, name: str, array: Any, expected: Sequence[int]) -> None:
-        self.that(array.shape == tuple(expected), name, f"have shape {tuple(expected)}", array.shape)
+        self.that(
+            array.shape == tuple(expected), name, f"have shape {tuple(expected)}", array.shape
+        )
 
     def matching(self, name: str, value: Any, other: jax.Array) -> jax.Array:
         """An activation with the shape and type of `other`."""

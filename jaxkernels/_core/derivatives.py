@@ -89,7 +89,9 @@ def transpose(cotangents: Sequence[Any], *arrays: Any, call: Invocation) -> list
     linear = [i for i, array in enumerate(arrays) if ad.is_undefined_primal(array)]
     function = _of_some(partial(explicit.reference, call), arrays, linear)
     pull_back = jax.vjp(function, *(ad.zeros_like_aval(arrays[i].aval) for i in linear))[1]
-    gradients = dict(zip(linear, pull_back(list(map(ad.instantiate_zeros, cotangents))), strict=True))
+    gradients = dict(
+        zip(linear, pull_back(list(map(ad.instantiate_zeros, cotangents))), strict=True)
+    )
     return [gradients.get(i) for i in range(len(arrays))]
 
 
@@ -107,7 +109,9 @@ class _Linearized:
     ) -> list[Any]:
         backward = self.call.op.backward
         assert backward is not None
-        arguments = dict(self.call.options, wrt=self.wrt, **dict(zip(self.saved, saved, strict=True)))
+        arguments = dict(
+            self.call.options, wrt=self.wrt, **dict(zip(self.saved, saved, strict=True))
+        )
         for (name, _), cotangent in zip(self.outputs, cotangents, strict=True):
             if not (_is_zero(cotangent) and f"{name}_grad" in backward.optional):
                 arguments[f"{name}_grad"] = ad.instantiate_zeros(cotangent)

@@ -32,7 +32,9 @@ def _splits(call: Invocation, signature: Signature, avals: Sequence[ShapedArray]
     mesh = mesh_of(avals)
     splits: Splits = {}
     for layout, aval in zip(signature.operands, avals, strict=True):
-        for axis, (factor, entry) in enumerate(zip(layout.factors, aval.sharding.spec, strict=True)):
+        for axis, (factor, entry) in enumerate(
+            zip(layout.factors, aval.sharding.spec, strict=True)
+        ):
             names = _mesh_axes(entry)
             ways = math.prod(mesh.shape[name] for name in names)
             where = f"{call.op_name}: axis {axis} of {layout.name} is sharded over {names}"
@@ -69,7 +71,9 @@ def unify(call: Invocation, arrays: Sequence[Any]) -> list[Any]:
         signature = call.signature(avals)
         splits = _splits(call, signature, avals)
         for i, layout in enumerate(signature.operands):
-            arrays[i] = reshard_like(arrays[i], NamedSharding(mesh_of(avals), _spec(layout, splits)))
+            arrays[i] = reshard_like(
+                arrays[i], NamedSharding(mesh_of(avals), _spec(layout, splits))
+            )
     varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
     for i, aval in enumerate(avals):
         if missing := varying - aval.manual_axis_type.varying:

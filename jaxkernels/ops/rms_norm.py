@@ -32,7 +32,9 @@ def _backward_scratch(backend: str, y_grad: Shaped, wrt: tuple[str, ...], **_: A
         parts = min(max(math.prod(tokens) // 8, 1), 64)
     else:  # One for each row of threads that the GPU runs at once; a warp may hold 64 short rows.
         parts = max(min(math.prod(tokens), 2**22 // width, 8192), 64 if width <= 1024 else 1)
-    return {"partials": jax.ShapeDtypeStruct((parts, width), jnp.float32)} if "weight" in wrt else {}
+    return (
+        {"partials": jax.ShapeDtypeStruct((parts, width), jnp.float32)} if "weight" in wrt else {}
+    )
 
 
 def _backward_reference(

@@ -72,7 +72,7 @@ std::pair<int, int> XlaFfiVersion();
 }  // namespace jk
 
 // JK_HANDLER(rms_norm) { ... call.In("x") ... } defines and registers an op's handler.
-#define JK_HANDLER(op)                                                                    \
-  static void Handle_##op(const ::jk::Call& call);                                        \
+#define JK_HANDLER(op)                                                                   \
+  static void Handle_##op(const ::jk::Call& call);                                       \
   static const bool registered_##op = ::jk::Handlers().emplace(#op, Handle_##op).second; \
   static void Handle_##op(const ::jk::Call& call)

@@ -6,7 +6,8 @@
 #include <string>
 
 #if defined(__CUDACC__) || defined(__HIP__)
-#define JK_INLINE __attribute__((host)) __attribute__((device)) __attribute__((always_inline)) inline
+#define JK_INLINE \
+  __attribute__((host)) __attribute__((device)) __attribute__((always_inline)) inline
 #else
 #define JK_INLINE __attribute__((always_inline)) inline
 #endif

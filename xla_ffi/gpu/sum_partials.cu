@@ -15,7 +15,8 @@ __global__ void __launch_bounds__(kColumns* kRows)
   float sum = 0;
   if (column < width) {
 #pragma unroll 8
-    for (int64_t row = threadIdx.y; row < rows; row += kRows) sum += partials[row * stride + column];
+    for (int64_t row = threadIdx.y; row < rows; row += kRows)
+      sum += partials[row * stride + column];
   }
   sums[threadIdx.y][threadIdx.x] = sum;
   __syncthreads();

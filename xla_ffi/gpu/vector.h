@@ -9,8 +9,8 @@ namespace jk::gpu {
 template <typename T, int N>
 struct alignas(Min<size_t>(sizeof(T) * N, 16)) Packed {
   static constexpr int kBytes = sizeof(T) * N;
-  using Word = std::conditional_t<kBytes == 1, uint8_t,
-                                  std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
+  using Word =
+      std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>;
   Word words[kBytes / sizeof(Word)];
 };
 

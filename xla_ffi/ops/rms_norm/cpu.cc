@@ -40,8 +40,9 @@ void BackwardRow(const RmsNormBackwardArgs args, int64_t row, float* partial) {
   };
 
   const float r = InverseRms(x, args.width, args.eps);
-  const float dot = SumVectors(
-      args.width, [&](int64_t i, auto count) JK_LAMBDA { return g(i, count) * Load(x + i, count); });
+  const float dot = SumVectors(args.width, [&](int64_t i, auto count) JK_LAMBDA {
+    return g(i, count) * Load(x + i, count);
+  });
   const float mean = dot * r / args.width;
   ForVectors(args.width, [&](int64_t i, auto count) JK_LAMBDA {
     const Floats n = Load(x + i, count) * r;

@@ -18,7 +18,8 @@ void Piece(const SwigluArgs args, int64_t row, int64_t column) {
     if constexpr (kBackward) {
       const Floats s = 1.0f / (1.0f + Exp(-gate));
       const Floats grad = Load(static_cast<const T*>(args.y_grad) + out + i, count) * s;
-      Store(static_cast<T*>(args.gate_grad) + in + i, grad * up * (1.0f + gate * (1.0f - s)), count);
+      Store(static_cast<T*>(args.gate_grad) + in + i, grad * up * (1.0f + gate * (1.0f - s)),
+            count);
       Store(static_cast<T*>(args.up_grad) + in + i, grad * gate, count);
     } else {
       Store(static_cast<T*>(args.y) + out + i, gate / (1.0f + Exp(-gate)) * up, count);
@@ -34,7 +35,8 @@ void Swiglu(const Device& device, const SwigluArgs& args) {
     const auto piece = args.y_grad ? Piece<decltype(type), true> : Piece<decltype(type), false>;
     ParallelFor(device, args.rows * pieces, 2 * Min(kPiece, args.width),
                 [&](int64_t begin, int64_t end) {
-                  for (int64_t i = begin; i < end; ++i) piece(args, i / pieces, i % pieces * kPiece);
+                  for (int64_t i = begin; i < end; ++i)
+                    piece(args, i / pieces, i % pieces * kPiece);
                 });
   });
 }

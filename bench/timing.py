@@ -1,0 +1,75 @@
+"""Clocks, and the memory system's ceiling."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+class Repeated:
+    """A compiled function that can be called over and over. Its last result replaces the
+    argument `donate`, so that a cache is updated in place."""
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any], donate: int | None):
+        self.args, self.donate = list(args), donate
+        if donate is not None:
+            self.args[donate] = jax.tree.map(jnp.copy, args[donate])
+        jitted = jax.jit(function, donate_argnums=() if donate is None else donate)
+        self.compiled = jitted.lower(*self.args).compile()
+
+    def __call__(self) -> Any:
+        result = jax.block_until_ready(self.compiled(*self.args))
+        if self.donate is not None:
+            self.args[self.donate] = result[-1] if isinstance(result, tuple) else result
+        return result
+
+
+def wall_seconds(run: Callable[[], Any], repeats: int = 8) -> float:
+    """The best of several runs."""
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times[1:])
+
+
+def kernel_seconds(run: Callable[[], Any], repeats: int = 15) -> list[tuple[str, float]]:
+    """Each GPU kernel that `run` launches, with its median time as CUPTI measures it."""
+    from jax.experimental.mosaic.gpu import profiler
+
+    class Opaque(jax.stages.Compiled):  # The profiler would jit anything else.
+        def __init__(self) -> None:
+            pass
+
+        def __call__(self) -> None:
+            run()
+
+    measure = profiler.Cupti(finalize=False).measure(Opaque(), aggregate=False, iterations=repeats)
+    launches = zip(*measure()[1], strict=True)
+    return [(runs[0][0], statistics.median(ms for _, ms in runs) / 1e3) for runs in launches]
+
+
+def seconds(run: Callable[[], Any]) -> float:
+    """Summed kernel time on a GPU, and wall-clock time on a CPU."""
+    return sum(t for _, t in kernel_seconds(run)) if on_gpu() else wall_seconds(run)
+
+
+def copier(size: int) -> Repeated:
+    """A kernel that reads `size` bytes and writes as many."""
+    words = jax.random.bits(jax.random.key(0), (max(size // 4, 1),))
+    return Repeated(jnp.invert, [words], None)
+
+
+@functools.cache
+def gpu_copy_bandwidth() -> float:
+    """Bytes read and written each second by a 1 GiB copy."""
+    return 2 * 2**30 / seconds(copier(2**30))
