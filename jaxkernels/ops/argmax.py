@@ -1,0 +1,43 @@
+"""The place of the largest value in each row."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxkernels._core import Checker, Implementation, Op, Shaped, like, public
+from jaxkernels.reference import argmax as reference
+
+_PIECE = 4096  # kArgmaxPiece
+
+
+def _scratch(backend: str, x: Shaped) -> Any:
+    """The best value and its place in each piece of a wide row."""
+    pieces = -(-x.shape[-1] // _PIECE)
+    shape = (math.prod(x.shape[:-1]), pieces, 2)
+    return {"partials": jax.ShapeDtypeStruct(shape, jnp.uint32)} if pieces > 1 else {}
+
+
+_ARGMAX = Op(
+    "argmax",
+    operands={"x": "... _"},
+    results={"ids": "..."},
+    shapes=lambda x: {"ids": like(x, shape=x.shape[:-1], dtype=jnp.int32)},
+    reference=reference.argmax,
+    scratch=_scratch,
+)
+
+
+def choices(check: Checker, name: str, value: ArrayLike) -> jax.Array:
+    """Rows from which an op picks an int32 id. A loss may use the id, as a constant."""
+    rows = check.floats(name, value, min_rank=1)
+    check.that(0 < rows.shape[-1] < 2**31, name, "have 1 to 2³¹ − 1 columns", f"shape {rows.shape}")
+    return jax.lax.stop_gradient(rows)
+
+
+@public()
+def argmax(x: ArrayLike, *, implementation: Implementation = None) -> jax.Array:
+    """`jnp.argmax` of the last axis, as int32: the first NaN, or else the first of the maxima."""
+    return _ARGMAX(x=choices(Checker("argmax"), "x", x), implementation=implementation)

@@ -1,0 +1,105 @@
+"""Draws tokens from logits."""
+
+import math
+import numbers
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxkernels._core import Checker, Implementation, Op, like, public
+from jaxkernels.ops.argmax import argmax, choices
+from jaxkernels.reference import sample as reference
+
+# Each option's value when it is off, and its largest value.
+_OPTIONS = {"temperature": (1, math.inf), "top_k": (0, math.inf), "top_p": (1, 1), "min_p": (0, 1)}
+
+_SAMPLE = Op(
+    "sample",
+    operands={"logits": "... _", "bits": "...", **dict.fromkeys(_OPTIONS, "...")},
+    results={"ids": "..."},
+    shapes=lambda logits, **_: {"ids": like(logits, shape=logits.shape[:-1], dtype=jnp.int32)},
+    reference=reference.sample,
+)
+
+
+def _random_bits(check: Checker, key: Any, tokens: tuple[int, ...]) -> jax.Array:
+    key = check.array("key", key)
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        try:
+            key = jax.random.wrap_key_data(key)
+        except TypeError:
+            check.fail("key", "come from jax.random.key", jax.typeof(key), TypeError)
+    if key.shape == ():
+        return jax.random.bits(key, tokens, jnp.uint32)
+    check.that(key.shape == tokens, "key", f"be one key, or have shape {tokens}", key.shape)
+    draw: Any = partial(jax.random.bits, dtype=jnp.uint32)
+    for _ in tokens:
+        draw = jax.vmap(draw)
+    return draw(key)
+
+
+def _for_each_row(check: Checker, name: str, value: Any, tokens: tuple[int, ...]) -> jax.Array:
+    if name == "top_k":
+        return check.broadcast(name, check.indices(name, value), tokens)
+    array = check.array(name, value)
+    if not jnp.isdtype(array.dtype, ("real floating", "integral")):
+        check.fail(name, "be real", array.dtype, TypeError)
+    return check.broadcast(name, jax.lax.stop_gradient(array.astype(jnp.float32)), tokens)
+
+
+@public(traced=tuple(_OPTIONS))
+def _sample(
+    key: Any, logits: ArrayLike, *, greedy: bool, implementation: Implementation, **options: Any
+) -> jax.Array:
+    check = Checker("sample")
+    logits = choices(check, "logits", logits)
+    tokens = logits.shape[:-1]
+    bits = _random_bits(check, key, tokens)
+    options = {name: _for_each_row(check, name, value, tokens) for name, value in options.items()}
+    if greedy:
+        return argmax(logits, implementation=implementation)
+    return _SAMPLE(logits=logits, bits=bits, **options, implementation=implementation)
+
+
+def sample(
+    key: ArrayLike,
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike = 0,
+    top_p: ArrayLike = 1.0,
+    min_p: ArrayLike = 0.0,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Draws an int32 id from each row of `logits`, with one key or one for each row.
+
+    Each option is a scalar or one value for each row, and may be traced. They apply in this order:
+    `temperature`; `top_k` (0 is off); `top_p`, the fewest most likely tokens whose renormalised
+    probability reaches it; `min_p`, relative to the most likely token. Tokens tied with the last
+    one kept are kept. `temperature=0`, `top_k=1` and rows with NaN or +inf give `argmax`.
+
+    An option out of range raises if it is a Python number, and is clamped if it is an array.
+    """
+    check = Checker("sample")
+    check.choice("implementation", implementation, ("native", "reference", None))
+    options: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    greedy = False
+    for name, (off, largest) in _OPTIONS.items():
+        value = options[name]
+        if not isinstance(value, numbers.Number):
+            if not hasattr(value, "shape"):
+                check.fail(name, "be a number or an array", repr(value), TypeError)
+            continue
+        number: float
+        if name == "top_k":
+            options[name] = number = min(check.integer(name, value, minimum=0), 2**31 - 1)
+        else:
+            options[name] = number = check.number(name, value, minimum=0)
+        check.that(number <= largest, name, f"be at most {largest}", value)
+        greedy |= (name, number) in (("temperature", 0), ("top_k", 1))
+        if number == off:
+            del options[name]
+    return _sample(key, logits, greedy=greedy, implementation=implementation, **options)
