@@ -61,3 +61,9 @@ endfunction()
 
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
+include(cmake/rocm.cmake)
+
+option(JAXKERNELS_EMULATOR "Offer the targets _emulator32 and _emulator64, for the tests")
+if(JAXKERNELS_EMULATOR)
+  add_subdirectory(tests/emulator EXCLUDE_FROM_ALL)
+endif()

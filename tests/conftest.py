@@ -7,12 +7,17 @@ import jax
 import numpy as np
 import pytest
 
+from tests import emulator
+
 # Tests run on the default device, a GPU if there is one. Sharding tests run on these.
 jax.config.update("jax_num_cpu_devices", 4)
 # So that references on a GPU do not use TF32.
 jax.config.update("jax_default_matmul_precision", "highest")
 
 pytest.register_assert_rewrite("tests.support")
+
+if emulator.LANES:
+    emulator.install()
 
 
 @pytest.fixture

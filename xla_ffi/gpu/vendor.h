@@ -15,7 +15,8 @@
 //   JK_GRID_CONSTANT               marks a const kernel argument that is indexed at run time
 //
 // Kernels may also use __global__, __device__, __shared__, __launch_bounds__, __syncthreads,
-// threadIdx, blockIdx, blockDim, gridDim and the C math functions, which all vendors spell alike.
+// __threadfence, atomicAdd on integers, threadIdx, blockIdx, blockDim, gridDim and the C math
+// functions, which all vendors spell alike.
 #pragma once
 
 #include "common/device.h"
@@ -23,4 +24,10 @@
 
 #define JK_DEVICE __device__ __attribute__((always_inline)) inline
 
+#if defined(JK_EMULATOR)
+#include "emulator/vendor.h"  // tests/emulator, which runs kernels on the host
+#elif defined(__HIP__)
+#include "gpu/vendor_hip.h"
+#else
 #include "gpu/vendor_cuda.h"
+#endif

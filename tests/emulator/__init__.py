@@ -1,0 +1,29 @@
+"""Runs the GPU kernels on the host, in place of the CPU kernels. See docs/rocm.md."""
+
+import dataclasses
+import importlib
+import os
+import sys
+
+import jax
+
+# 32 or 64, or 0 for an ordinary run.
+LANES = int(os.environ.get("JAXKERNELS_EMULATE") or 0)
+
+
+def install():
+    """Call this before anything imports jaxkernels."""
+    assert "jaxkernels" not in sys.modules, "the CPU kernels are registered already"
+    jax.config.update("jax_platforms", "cpu")
+    try:
+        module = importlib.import_module(f"{__name__}._emulator{LANES}")
+    except ModuleNotFoundError:
+        sys.exit(f"JAXKERNELS_EMULATE={LANES} must be 32 or 64, and needs `make emulator` first")
+    module.best_instruction_set = "baseline"
+    sys.modules["jaxkernels._cpu_baseline"] = module
+
+    from jaxkernels._core.backends import BACKENDS
+
+    # Under this name, ops lower as they do on a GPU that has no cuDNN.
+    detail = f"emulated at {LANES} lanes"
+    BACKENDS["cpu"] = dataclasses.replace(BACKENDS["cpu"], name="rocm", detail=detail)
