@@ -4,19 +4,30 @@ from jaxkernels._core.export import export_checks
 from jaxkernels.ops.argmax import argmax
 from jaxkernels.ops.kv_cache import KVCache
 from jaxkernels.ops.rms_norm import add_rms_norm, rms_norm
+from jaxkernels.ops.rope import apply_rotary, qk_norm_rope, rope
+from jaxkernels.ops.rope_qkv import rope_qkv, rope_qkv_to_cache
+from jaxkernels.ops.rope_table import rope_table
 from jaxkernels.ops.sample import sample
 from jaxkernels.ops.softmax import softmax
 from jaxkernels.ops.swiglu import swiglu
+from jaxkernels.ops.write_kv import write_kv
 
 __version__ = "0.1.0"
 
 __all__ = [
     "KVCache",
     "add_rms_norm",
+    "apply_rotary",
     "argmax",
     "export_checks",
+    "qk_norm_rope",
     "rms_norm",
+    "rope",
+    "rope_qkv",
+    "rope_qkv_to_cache",
+    "rope_table",
     "sample",
     "softmax",
     "swiglu",
+    "write_kv",
 ]

@@ -72,7 +72,7 @@ def _all_reduce(value: ir.Value, groups: Any, channel: int) -> ir.Value:
         [value],
         replica_groups=ir.DenseIntElementsAttr.get(groups),
         channel_handle=stablehlo.ChannelHandle.get(channel, 1),
-        use_global_device_ids=ir.BoolAttr.get(True),
+        use_global_device_ids=True,
     )
     scalar = ir.RankedTensorType.get([], ir.RankedTensorType(value.type).element_type)
     block = reduction.regions[0].blocks.append(scalar, scalar)
@@ -82,7 +82,7 @@ def _all_reduce(value: ir.Value, groups: Any, channel: int) -> ir.Value:
 
 
 def _sum_results(module: ir.Module, groups: Sequence[Any]) -> None:
-    main = next(op for op in module.body.operations if op.name.value == "main")
+    main: Any = ir.SymbolTable(module.operation)["main"]
     ending = list(main.entry_block.operations)[-1]
     with module.context, ending.location, ir.InsertionPoint(ending):
         for i, group in enumerate(groups):

@@ -148,3 +148,8 @@ class Checker:
     def choice(self, name: str, value: Any, choices: Sequence[Any]) -> Any:
         self.that(value in choices, name, f"be one of {tuple(choices)}", repr(value))
         return value
+
+    def pair(self, name: str, value: Any, meaning: str) -> Sequence[Any]:
+        is_pair = isinstance(value, tuple | list) and len(value) == 2
+        self.that(is_pair, name, f"be a pair {meaning}", jax.tree.map(jnp.shape, value))
+        return value

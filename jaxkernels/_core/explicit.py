@@ -84,7 +84,7 @@ def unify(call: Invocation, arrays: Sequence[Any]) -> list[Any]:
 def reshard_like(array: Any, sharding: NamedSharding) -> Any:
     if jax.typeof(array).sharding.spec == sharding.spec:
         return array
-    with jax.sharding.use_abstract_mesh(sharding.mesh):
+    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
         return jax.sharding.reshard(array, sharding.spec)
 
 

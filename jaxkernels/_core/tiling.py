@@ -35,7 +35,7 @@ class Plan:
 
     @staticmethod
     def following(signature: Signature, proposals: Sequence[tuple[Layout, Any]]) -> "Plan":
-        """Takes each proposed split that fits, from the largest array down, as moving it costs most."""
+        """Takes each proposed split that fits, largest array first, since it costs most to move."""
         plan = Plan({})
         for layout, sharding in sorted(proposals, key=lambda p: -math.prod(p[0].shape)):
             splits = _splits_of(sharding, len(layout.shape))

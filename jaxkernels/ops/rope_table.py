@@ -1,0 +1,148 @@
+"""Tables of cosines and sines, with the scalings of Hugging Face configurations."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxkernels._core import Checker
+from jaxkernels._core.checks import FLOAT_DTYPES
+
+_check = Checker("rope_table")
+_ORIGINAL = "original_max_position_embeddings"
+Scaled = tuple[np.ndarray, float]  # frequencies, and the factor on cosines and sines
+
+
+def _positive(name: str, value: Any) -> float:
+    _check.that(_check.number(name, value) > 0, name, "be positive", value)
+    return float(value)
+
+
+def _per_pair(name: str, values: Any, pairs: int) -> np.ndarray:
+    if isinstance(values, jax.core.Tracer):
+        _check.fail(name, "be concrete, since angles are made in float64", "a tracer", TypeError)
+    array = np.asarray(values, np.float64)
+    _check.shape(name, array, (pairs,))
+    return array
+
+
+@dataclass(frozen=True)
+class _Scaling:
+    """A scaling dict. Each public method is one `rope_type`, and scales the frequencies `f`."""
+
+    entries: Mapping[str, Any]
+    base: float
+    length: int
+
+    def _get(self, key: str, default: float | None = None) -> float:
+        if self.entries.get(key) is not None:
+            return _positive(f"scaling[{key!r}]", self.entries[key])
+        if default is None:
+            _check.fail("scaling", f"have {key!r}", dict(self.entries))
+        return default
+
+    def default(self, f: np.ndarray) -> Scaled:
+        return f, 1.0
+
+    def linear(self, f: np.ndarray) -> Scaled:
+        return f / self._get("factor"), 1.0
+
+    def dynamic(self, f: np.ndarray) -> Scaled:
+        # The base grows by stretch^(R / (R − 2)), so the lowest frequency falls by `stretch`.
+        stretch = 1 + self._get("factor") * max(self.length / self._get(_ORIGINAL) - 1, 0)
+        return f / stretch ** np.linspace(0, 1, len(f)), 1.0
+
+    def llama3(self, f: np.ndarray) -> Scaled:
+        low, high = self._get("low_freq_factor"), self._get("high_freq_factor")
+        turns = f * self._get(_ORIGINAL) / (2 * math.pi)
+        kept = np.clip((turns - low) / (high - low), 0, 1) if high != low else turns >= high
+        return f * (kept + (1 - kept) / self._get("factor")), 1.0
+
+    def yarn(self, f: np.ndarray) -> Scaled:
+        original = self._get(_ORIGINAL)
+        factor = self._get("factor", self.length / original)
+
+        def pair_with(turns: float) -> float:
+            return len(f) * math.log(original / (2 * math.pi * turns), self.base)
+
+        low, high = pair_with(self._get("beta_fast", 32)), pair_with(self._get("beta_slow", 1))
+        if self.entries.get("truncate", True):
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, 2 * len(f) - 1)
+        scaled = np.clip((np.arange(len(f)) - low) / (high - low or 0.001), 0, 1)
+
+        def magnitude(weight: float) -> float:
+            return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+        attention = magnitude(1)
+        if self.entries.get("mscale") and self.entries.get("mscale_all_dim"):
+            attention = magnitude(self._get("mscale")) / magnitude(self._get("mscale_all_dim"))
+        return f * (1 - scaled + scaled / factor), self._get("attention_factor", attention)
+
+    def longrope(self, f: np.ndarray) -> Scaled:
+        original = self._get(_ORIGINAL)
+        key = "long_factor" if self.length > original else "short_factor"
+        _check.that(key in self.entries, "scaling", f"have {key!r}", dict(self.entries))
+        factor = self._get("factor", self.length / original)
+        attention = math.sqrt(1 + math.log(max(factor, 1), original))
+        divisors = _per_pair(f"scaling[{key!r}]", self.entries[key], len(f))
+        return f / divisors, self._get("attention_factor", attention)
+
+
+_KINDS: dict[str, Callable[[_Scaling, np.ndarray], Scaled]] = {
+    "default": _Scaling.default,
+    "mrope": _Scaling.default,
+    "linear": _Scaling.linear,
+    "dynamic": _Scaling.dynamic,
+    "yarn": _Scaling.yarn,
+    "llama3": _Scaling.llama3,
+    "longrope": _Scaling.longrope,
+}
+
+
+def rope_table(
+    rotary_dim: int,
+    max_positions: int,
+    *,
+    base: float = 10000.0,
+    scaling: Mapping[str, Any] | None = None,
+    frequencies: ArrayLike | None = None,
+    dtype: DTypeLike = jnp.float32,
+) -> jax.Array:
+    """A `[P, R]` table whose row `p` is `cos(p·f)` then `sin(p·f)`, computed in float64.
+
+    Args:
+        base: `f[j] = base^(−2j/R)`. A `rope_theta` in `scaling` takes its place.
+        scaling: a Hugging Face `rope_scaling` or `rope_parameters` dict. `dynamic` and `longrope`
+            choose their frequencies once, for the length `max_positions`.
+        frequencies: `[R/2]`, to use as `f`.
+    """
+    pairs, odd = divmod(_check.integer("rotary_dim", rotary_dim), 2)
+    _check.that(not odd, "rotary_dim", "be even", rotary_dim)
+    length = _check.integer("max_positions", max_positions)
+    if np.dtype(dtype) not in FLOAT_DTYPES:
+        _check.fail("dtype", "be float32, bfloat16 or float16", np.dtype(dtype), TypeError)
+    entries = {} if scaling is None else scaling
+    if not isinstance(entries, Mapping):
+        _check.fail("scaling", "be a dict or None", repr(scaling), TypeError)
+    kind = entries.get("rope_type") or entries.get("type")
+    if kind is None:
+        is_plain = "factor" not in entries and not any(
+            isinstance(v, Mapping) for v in entries.values()
+        )
+        _check.that(is_plain, "scaling", "have a 'rope_type'", dict(entries))
+    scale = _KINDS[_check.choice("scaling['rope_type']", kind or "default", tuple(_KINDS))]
+
+    theta = entries.get("rope_theta")
+    base = _positive("base", base) if theta is None else _positive("scaling['rope_theta']", theta)
+    if frequencies is None:
+        frequencies = base ** (-np.arange(pairs) / pairs)
+    f, factor = scale(_Scaling(entries, base, length), _per_pair("frequencies", frequencies, pairs))
+    angles = np.outer(np.arange(length), f)
+    halves = [(factor * wave(angles)).astype(dtype) for wave in (np.cos, np.sin)]
+    return jnp.asarray(np.concatenate(halves, axis=1), dtype)
