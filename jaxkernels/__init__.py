@@ -2,7 +2,12 @@
 
 from jaxkernels._core.export import export_checks
 from jaxkernels.ops.argmax import argmax
+from jaxkernels.ops.dequantize import dequantize
+from jaxkernels.ops.embedding import embedding
 from jaxkernels.ops.kv_cache import KVCache
+from jaxkernels.ops.linear import linear
+from jaxkernels.ops.quantize import quantize
+from jaxkernels.ops.quantized_tensor import QuantizedTensor
 from jaxkernels.ops.rms_norm import add_rms_norm, rms_norm
 from jaxkernels.ops.rope import apply_rotary, qk_norm_rope, rope
 from jaxkernels.ops.rope_qkv import rope_qkv, rope_qkv_to_cache
@@ -16,11 +21,16 @@ __version__ = "0.1.0"
 
 __all__ = [
     "KVCache",
+    "QuantizedTensor",
     "add_rms_norm",
     "apply_rotary",
     "argmax",
+    "dequantize",
+    "embedding",
     "export_checks",
+    "linear",
     "qk_norm_rope",
+    "quantize",
     "rms_norm",
     "rope",
     "rope_qkv",

@@ -160,7 +160,7 @@ def test_sharded_jit(case, split, axis_type, rng):
     args = case.arguments(rng, TOKENS)
     mesh, sharded = place(case, split, args, axis_type)
     compiled = compile_for(case.function, *sharded)
-    assert kernels(compiled)
+    assert bool(kernels(compiled)) == case.has_kernel
     assert set(collectives(compiled)) <= ({"all-reduce"} if split in case.all_reduces else set())
     assert_close(case, compiled(*sharded), case.function(*args))
     assert_close(case, case.function(*sharded, implementation="reference"), case.function(*args))
@@ -191,7 +191,7 @@ def test_shard_map(case, rng):
 
     batched = partial(jax.vmap, in_axes=tuple(None if f else 0 for f in fixed))
     compiled = compile_for(on_devices(case.function), *args)
-    assert kernels(compiled) and not collectives(compiled)
+    assert bool(kernels(compiled)) == case.has_kernel and not collectives(compiled)
     assert_close(case, compiled(*args), jax.jit(batched(case.function))(*args))
     if case in SMOOTH:
         expected = jax.jit(gradient(case, wrap=batched))(*args)

@@ -23,6 +23,7 @@ class Case:
     # The splits whose forward pass sums over devices.
     all_reduces: tuple = ()
     tolerance: float = 2e-5
+    has_kernel: bool = True  # False where the op lowers to XLA's own code on the CPU
 
 
 def all_cases():

@@ -1,0 +1,65 @@
+// The vendor seam for words of four bytes, and for loads of data that is read once.
+#pragma once
+
+#include "gpu/vector.h"
+
+#ifndef JK_HINT
+#define JK_HINT ".L1::evict_first.L2::128B"
+#endif
+
+namespace jk::gpu {
+
+// Byte i of the result is byte (selector >> 4i) & 7 of the eight in low and high. Bit 3 of each
+// nibble of the selector must be clear.
+JK_DEVICE uint32_t PermuteBytes(uint32_t low, uint32_t high, uint32_t selector) {
+#if defined(__CUDA_ARCH__)
+  return __byte_perm(low, high, selector);
+#else
+  uint32_t spread = (selector | selector << 8) & 0x00ff00ff;
+  spread = (spread | spread << 4) & 0x07070707;
+#if defined(__HIP_DEVICE_COMPILE__)
+  return __builtin_amdgcn_perm(high, low, spread);
+#else
+  uint32_t result = 0;
+  for (int shift = 0; shift < 32; shift += 8) {
+    result |= ((uint64_t{high} << 32 | low) >> 8 * (spread >> shift & 7) & 0xff) << shift;
+  }
+  return result;
+#endif
+#endif
+}
+
+// sum + the dot product of two words of int8.
+JK_DEVICE int DotBytes(uint32_t a, uint32_t b, int sum) {
+#if defined(__CUDA_ARCH__)
+  return __dp4a(static_cast<int>(a), static_cast<int>(b), sum);
+#elif defined(__HIP_DEVICE_COMPILE__)
+  return __builtin_amdgcn_sdot4(a, b, sum, false);
+#else
+  for (int shift = 0; shift < 32; shift += 8) {
+    sum += static_cast<int8_t>(a >> shift) * static_cast<int8_t>(b >> shift);
+  }
+  return sum;
+#endif
+}
+
+// LoadPacked for memory that the kernel does not write, and that should leave the caches first.
+template <int N, typename T>
+JK_DEVICE Packed<T, N> LoadStreaming(const T* from) {
+#if defined(__CUDA_ARCH__)
+  if constexpr (sizeof(T) * N % 16 == 0) {
+    Packed<T, N> packed;
+#pragma unroll
+    for (int i = 0; i < sizeof(T) * N / 4; i += 4) {
+      uint32_t* to = packed.words + i;
+      asm volatile("ld.global.nc" JK_HINT ".v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                   : "l"(reinterpret_cast<const uint32_t*>(from) + i));
+    }
+    return packed;
+  }
+#endif
+  return LoadPacked<N>(from);
+}
+
+}  // namespace jk::gpu

@@ -1,0 +1,58 @@
+#include "cpu/blocks.h"
+#include "cpu/threads.h"
+#include "ops/dequantize/dequantize.h"
+
+namespace jk {
+namespace {
+
+using namespace cpu;
+
+constexpr int kPieceRuns = 32;
+
+// A piece of a row goes through float32 in the L1 cache, so that formats and types add templates
+// rather than multiply them.
+template <typename F>
+void Decode(const QuantizedMatrix& matrix, int64_t first, int runs, float* values) {
+  // As unsigned bytes, int8 levels are 128 too large.
+  constexpr uint8_t kAdded = F::kLevels == Levels::kLinear ? 0 : 128;
+  for (int64_t run = first; run < first + runs; ++run) {
+    uint8_t codes[kRun];
+    for (int part = 0; part < kRunParts; ++part) {
+      Write(codes + part * sizeof(RunInts), RunBytes(ReadCodes<F>(matrix, run, part)) + kAdded);
+    }
+    for (int group = 0; group < F::kRunGroups; ++group) {
+      const GroupScale w = ReadScale<F>(matrix, run * F::kRunGroups + group);
+      for (int i = 0; i < F::kGroup; i += kLanes, values += kLanes) {
+        const Ints levels = Ints(Widen8(codes + group * F::kGroup + i)) - (F::kZero + kAdded);
+        Store(values, __builtin_convertvector(levels, Floats) * w.scale - w.minimum);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void Dequantize(const Device& device, const DequantizeArgs& args) {
+  const QuantizedMatrix& matrix = args.matrix;
+  void (*decode)(const QuantizedMatrix&, int64_t, int, float*) = nullptr;
+  VisitFormat(matrix.qtype, [&](auto format) { decode = Decode<decltype(format)>; });
+  VisitFloat(args.dtype, [&](auto type) {
+    ParallelFor(device, args.count, matrix.runs * kRun, [&](int64_t begin, int64_t end) {
+      float values[kPieceRuns * kRun];
+      for (int64_t i = begin; i < end; ++i) {
+        const int64_t row = args.Row(i);
+        const bool valid = InRange(row, matrix.rows);
+        for (int64_t run = 0; run < matrix.runs; run += kPieceRuns) {
+          const int runs = Min<int64_t>(kPieceRuns, matrix.runs - run);
+          if (valid) decode(matrix, row * matrix.runs + run, runs, values);
+          auto* y = static_cast<decltype(type)*>(args.y) + (i * matrix.runs + run) * kRun;
+          for (int j = 0; j < runs * kRun; j += kLanes) {
+            Store(y + j, valid ? Load(values + j) : Splat(NaN()));
+          }
+        }
+      }
+    });
+  });
+}
+
+}  // namespace jk

@@ -1,0 +1,107 @@
+// What the CPU kernels of `linear` share: their two outer loops, and the store of a result.
+#pragma once
+
+#include "cpu/math.h"
+#include "cpu/threads.h"
+#include "ops/linear/linear.h"
+
+namespace jk::cpu {
+
+void DenseLinear(const Device& device, const LinearArgs& args);
+void QuantizedMatvec(const Device& device, const LinearArgs& args);
+void QuantizedMatmul(const Device& device, const LinearArgs& args);
+
+// Up to this many tokens, rearranging the weights for a tiled product costs more than it saves.
+inline constexpr int kMaxMatvecTokens = 3;
+
+// How far ahead of its loads a matrix-vector kernel asks for weights.
+inline constexpr int kPrefetchBytes = 2048;
+
+JK_INLINE void PrefetchAhead(const void* now) {
+  __builtin_prefetch(static_cast<const char*>(now) + kPrefetchBytes);
+}
+
+// Adds the bias to `count` sums, and stores them from y[token, row] on.
+void StoreSums(const LinearArgs& args, int64_t token, int64_t row, const float* sums, int count);
+
+// y[token, row] = dot(token, row). Each thread reads its rows in order, once from memory.
+template <typename Dot>
+JK_INLINE void Matvec(const Device& device, const LinearArgs& args, const Dot& dot) {
+  constexpr int kRows = 16;
+  const int64_t cost = kRows * args.width * args.tokens / 2;
+  ParallelFor(device, CeilDiv(args.rows, kRows), cost, [&](int64_t begin, int64_t end) {
+    for (int64_t first = begin * kRows; first < end * kRows; first += kRows) {
+      const int count = Min<int64_t>(kRows, args.rows - first);
+      float sums[kMaxMatvecTokens][kRows];
+      for (int i = 0; i < count; ++i) {
+        for (int token = 0; token < args.tokens; ++token) sums[token][i] = dot(token, first + i);
+      }
+      for (int token = 0; token < args.tokens; ++token) {
+        StoreSums(args, token, first, sums[token], count);
+      }
+    }
+  });
+}
+
+// A panel is kPanelRows rows of the weight, transposed so that each row has a lane.
+inline constexpr int kPanelVectors = 2, kPanelRows = kPanelVectors * kLanes;
+inline constexpr int kBatchTokens = 288;  // The most that meet one packing of a panel.
+struct PanelColumn {
+  Floats vectors[kPanelVectors];
+  JK_INLINE Floats& operator[](int v) { return vectors[v]; }
+  JK_INLINE Floats operator[](int v) const { return vectors[v]; }
+};
+
+// The tiled product. A Panel holds up to kColumns columns, few enough to stay in the L1 cache, and
+// meets kTokens tokens at a time, each as one Input for every 32 columns.
+template <typename Panel>
+struct TiledKernel {
+  using Input = typename Panel::Input;
+  void (*convert)(AnyFloats x, int64_t offset, int columns, Input& input);
+  // Past the last row, it repeats that row.
+  void (*pack)(const LinearArgs& args, int64_t row, int64_t column, int columns, Panel& panel);
+  void (*multiply)(const Panel& panel, const Input* inputs, int columns, PanelColumn* sums);
+};
+
+template <typename Panel>
+void Matmul(const Device& device, const LinearArgs& args, const TiledKernel<Panel>& kernel) {
+  constexpr int kTokens = Panel::kTokens, kMaxTiles = kBatchTokens / kTokens;
+  const int64_t tiles = CeilDiv(args.tokens, kTokens), runs = CeilDiv(args.width, kRun);
+  // [tiles, runs, kTokens], so that the inner loop reads one stream.
+  auto* x = args.Scratch<typename Panel::Input>(tiles * runs * kTokens);
+  ParallelFor(device, tiles, kTokens * args.width, [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin * kTokens; token < end * kTokens; ++token) {
+      const int64_t offset = Min(token, args.tokens - 1) * args.width;
+      for (int64_t run = 0; run < runs; ++run) {
+        kernel.convert(args.x, offset + run * kRun, Min<int64_t>(kRun, args.width - run * kRun),
+                       x[(token / kTokens * runs + run) * kTokens + token % kTokens]);
+      }
+    }
+  });
+
+  const int64_t batches = CeilDiv(tiles, kMaxTiles), panels = CeilDiv(args.rows, kPanelRows);
+  const int64_t cost = kPanelRows * args.width * CeilDiv(args.tokens, batches) / 8;
+  ParallelFor(device, batches * panels, cost, [&](int64_t begin, int64_t end) {
+    Panel panel;
+    PanelColumn sums[kBatchTokens];
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t row = task % panels * kPanelRows, batch = task / panels;
+      const int64_t first = tiles * batch / batches, count = tiles * (batch + 1) / batches - first;
+      std::memset(sums, 0, count * kTokens * sizeof(PanelColumn));
+      for (int64_t column = 0; column < args.width; column += Panel::kColumns) {
+        const int columns = Min<int64_t>(Panel::kColumns, args.width - column);
+        kernel.pack(args, row, column, columns, panel);
+        for (int tile = 0; tile < count; ++tile) {
+          const auto* inputs = x + ((first + tile) * runs + column / kRun) * kTokens;
+          kernel.multiply(panel, inputs, columns, sums + tile * kTokens);
+        }
+      }
+      for (int i = 0; i < Min(count * kTokens, args.tokens - first * kTokens); ++i) {
+        StoreSums(args, first * kTokens + i, row, reinterpret_cast<const float*>(sums + i),
+                  Min<int64_t>(kPanelRows, args.rows - row));
+      }
+    }
+  });
+}
+
+}  // namespace jk::cpu

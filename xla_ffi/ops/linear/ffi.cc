@@ -1,0 +1,33 @@
+#include "common/call.h"
+#include "ops/linear/linear.h"
+
+namespace jk {
+namespace {
+
+void Run(const Call& call, bool gated) {
+  const Buffer x = call.In("x"), dense = call.OptionalIn("weight"), y = call.Out("y");
+  LinearArgs args{x.leading(1), y.dim(-1) * (gated ? 2 : 1), x.dim(-1)};
+  Require(y.size() > 0 && args.width > 0, "x and y must not be empty");
+  args.x = x.Floats(x.size());
+  if (dense) {
+    args.dense = dense.Floats(args.rows * args.width);
+  } else {
+    args.quantized = ReadQuantizedMatrix(call);
+    Require(args.quantized.rows == args.rows && args.quantized.runs * kRun == args.width,
+            "the weight does not match x and y");
+  }
+  args.bias = call.OptionalIn("bias").Floats(args.rows);
+  if (args.bias) args.bias_share = static_cast<double>(args.width) / call.Int("width");
+  args.gated = gated;
+  args.y = y.data, args.y_dtype = y.Floats(args.tokens * y.dim(-1)).dtype;
+  const Buffer scratch = call.OptionalOut("scratch");
+  args.scratch = scratch.data, args.scratch_bytes = scratch.size();
+  Linear(call.device, args);
+}
+
+}  // namespace
+
+JK_HANDLER(linear) { Run(call, false); }
+JK_HANDLER(linear_swiglu) { Run(call, true); }
+
+}  // namespace jk
