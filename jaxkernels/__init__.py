@@ -2,10 +2,12 @@
 
 from jaxkernels._core.export import export_checks
 from jaxkernels.ops.argmax import argmax
+from jaxkernels.ops.attention import attention
 from jaxkernels.ops.dequantize import dequantize
 from jaxkernels.ops.embedding import embedding
 from jaxkernels.ops.kv_cache import KVCache
 from jaxkernels.ops.linear import linear
+from jaxkernels.ops.paged_attention import paged_attention
 from jaxkernels.ops.quantize import quantize
 from jaxkernels.ops.quantized_tensor import QuantizedTensor
 from jaxkernels.ops.rms_norm import add_rms_norm, rms_norm
@@ -25,10 +27,12 @@ __all__ = [
     "add_rms_norm",
     "apply_rotary",
     "argmax",
+    "attention",
     "dequantize",
     "embedding",
     "export_checks",
     "linear",
+    "paged_attention",
     "qk_norm_rope",
     "quantize",
     "rms_norm",

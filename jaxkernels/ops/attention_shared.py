@@ -1,0 +1,55 @@
+"""What the attention ops share: their scalar options, results and scratch."""
+
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkernels._core import Checker, Shaped, like
+
+_LONGEST_WINDOW = 2**31 - 1
+
+
+def score_scale(check: Checker, scale: float | None, head_dim: int) -> float:
+    return head_dim**-0.5 if scale is None else check.number("scale", scale)
+
+
+def score_options(
+    check: Checker, head_dim: int, scale: float | None, window: int | None, softcap: float | None
+) -> dict[str, Any]:
+    if softcap is not None:
+        softcap = check.number("softcap", softcap)
+        check.that(softcap > 0, "softcap", "be positive or None", softcap)
+    if window is not None:
+        window = min(check.integer("window", window), _LONGEST_WINDOW)
+    return {"scale": score_scale(check, scale, head_dim), "window": window, "softcap": softcap}
+
+
+def check_heads(check: Checker, q: Shaped, num_kv_heads: int, head_dim: int) -> None:
+    fits = num_kv_heads > 0 and q.shape[-2] % num_kv_heads == 0 and q.shape[-2] > 0
+    check.that(fits, "q", f"have a multiple of the {num_kv_heads} KV heads", f"shape {q.shape}")
+    fits = q.shape[-1] == head_dim and head_dim > 0
+    check.that(fits, "q", f"have the keys' head size, {head_dim}, above 0", f"shape {q.shape}")
+
+
+def out_and_lse(q: Shaped, **_: Any) -> dict[str, Shaped]:
+    return {"out": q, "lse": like(q, shape=q.shape[:-1], dtype=jnp.float32)}
+
+
+def floats(*shape: int) -> Shaped:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def cpu_workers() -> int:
+    """The most threads that a CPU kernel may use, as each needs scratch of its own."""
+    return min(os.cpu_count() or 1, 128)
+
+
+def cpu_padded_dim(head_dim: int) -> int:
+    return -(-head_dim // 16) * 16
+
+
+def cpu_scratch(head_dim: int) -> Shaped:
+    """What `RequireArenas` in cpu_tiles.h asks for."""
+    return floats(cpu_workers(), 64 * (12 * cpu_padded_dim(head_dim) + 192))

@@ -1,0 +1,293 @@
+// Attention on the CPU. Decode puts keys in the lanes, and splits long contexts when sequences and
+// heads alone would leave threads idle. Prefill puts rows in the lanes.
+#include <algorithm>
+#include <cmath>
+
+#include "ops/paged_attention/cpu_tiles.h"
+
+namespace jk {
+namespace cpu {
+namespace {
+
+constexpr int kDecodeKeys = 32;  // a tile of float32 keys stays in L1
+constexpr int kMinPieceKeys = 512;
+
+// What is subtracted from scores. A row that has seen nothing must not give -inf - -inf.
+JK_INLINE Floats Base(Floats peak) { return peak == -Infinity() ? 0.0f : peak; }
+
+// `values` and `total` are sums weighted by exp(score - peak).
+void FinishRow(const AttentionArgs& args, int64_t index, float* values, float peak, float total) {
+  const int head = index % args.heads;
+  args.lse[index] = total == 0 ? -Infinity() : peak + std::log(total);
+  float factor = 0;
+  if (total == 0) {
+    std::fill_n(values, PaddedDim(args.cache.head_dim), 0.0f);
+  } else {
+    if (args.sinks) total += std::exp(args.sinks[head] - peak);
+    factor = args.cache.v.Scale(head / args.group) / total;
+  }
+  WriteRow(args, args.out, index, values, factor);
+}
+
+class Decode {
+ public:
+  explicit Decode(const AttentionArgs& args) : args_(args), dim_(PaddedDim(args.cache.head_dim)) {
+    const int64_t floats = int64_t{args.AllSequences()} * args.heads * (dim_ + 2);
+    max_pieces_ = Max<int64_t>(args.partial_floats / Max<int64_t>(floats, 1), 1);
+  }
+
+  void Run(const Device& device) const {
+    const int64_t per_sequence = int64_t{args_.cache.heads} * max_pieces_;
+    int64_t keys = 0;
+    for (int s = 0; s < args_.AllSequences(); ++s) keys += Keys(args_.Describe(s));
+    RunTasks(device, args_, args_.AllSequences() * per_sequence, keys * args_.heads * dim_ / 2,
+             [&](int64_t task, Arena arena) {
+               const int kv_heads = args_.cache.heads, own = task % per_sequence;
+               RunPiece(task / per_sequence, own % kv_heads, own / kv_heads, arena);
+             });
+    for (int s = 0; s < args_.AllSequences(); ++s) Merge(s);
+  }
+
+ private:
+  int Keys(const Sequence& sequence) const {
+    return sequence.queries == 1 ? Min(sequence.length, args_.window) : 0;
+  }
+  int Pieces(const Sequence& sequence) const {
+    return std::clamp<int64_t>(Keys(sequence) / kMinPieceKeys, 1, max_pieces_);
+  }
+  // The values, then the peak and the total.
+  float* Partial(int s, int head, int piece) const {
+    return args_.partials + ((int64_t{s} * args_.heads + head) * max_pieces_ + piece) * (dim_ + 2);
+  }
+
+  void RunPiece(int s, int kv_head, int piece, Arena arena) const {
+    const Sequence sequence = args_.Describe(s);
+    const int pieces = Pieces(sequence);
+    if (sequence.queries != 1 || piece >= pieces) return;
+    const Matrix q = arena.Take(kBlockRows, dim_), out = arena.Take(kBlockRows, dim_);
+    const Matrix tile = arena.Take(kDecodeKeys, dim_), scores = arena.Take(kBlockRows, kDecodeKeys);
+
+    for (int first_row = 0; first_row < args_.group; first_row += kBlockRows) {
+      QueryBlock block = args_.Block(s, sequence, kv_head, first_row, kBlockRows);
+      const int64_t share = CeilDiv(CeilDiv(Keys(sequence), pieces), kDecodeKeys) * kDecodeKeys;
+      block.begin = Min<int64_t>(block.begin + piece * share, block.end);
+      block.end = Min<int64_t>(block.begin + share, block.end);
+      const QueryRow first(args_, block, 0);
+      float peak[kBlockRows], total[kBlockRows];
+      for (int row = 0; row < block.rows; ++row) {
+        ReadRow(args_, args_.q, first.index + row, q[row]);
+        peak[row] = -Infinity(), total[row] = block.bad ? NaN() : 0;
+      }
+      std::fill(out[0], out[block.rows], 0.0f);
+
+      for (int key = block.begin; key < block.end; key += kDecodeKeys) {
+        const int keys = Min(kDecodeKeys, block.end - key), head_dim = args_.cache.head_dim;
+        ReadKeys(args_, args_.cache.k, block, key, keys, NaN(), tile);
+        MultiplyTransposed(scores, q, tile, block.rows, keys, head_dim, false);
+        for (int row = 0; row < block.rows; ++row) {
+          Adjust(kv_head, first.head + row, key - first.position, keys, scores[row]);
+          Absorb(scores[row], out[row], peak[row], total[row]);
+        }
+        if (args_.cache.v.contiguous()) {
+          ReadKeys(args_, args_.cache.v, block, key, keys, 0, tile);
+          Multiply(out, AsIs(scores), tile, block.rows, head_dim, keys, true);
+        } else {
+          const Matrix columns{tile.data, kDecodeKeys};
+          ReadValueColumns(args_, block, key, keys, columns);
+          MultiplyTransposed(out, scores, columns, block.rows, head_dim, keys, true);
+        }
+      }
+
+      for (int row = 0; row < block.rows; ++row) {
+        if (pieces == 1) {
+          FinishRow(args_, first.index + row, out[row], peak[row], total[row]);
+        } else {
+          float* end = std::copy_n(out[row], dim_, Partial(s, first.head + row, piece));
+          end[0] = peak[row], end[1] = total[row];
+        }
+      }
+    }
+  }
+
+  // `distance` is the first key's position less the query's.
+  void Adjust(int kv_head, int head, int distance, int keys, float* scores) const {
+    const float scale = args_.scale * args_.cache.k.Scale(kv_head), cap = args_.softcap;
+    for (int i = 0; i < kDecodeKeys; i += kLanes) {
+      const Ints key = LaneIds() + i;
+      Floats z = Load(scores + i) * scale;
+      if (cap > 0) z = cap * Tanh(z * (1 / cap));
+      if (args_.slopes) z += args_.slopes[head] * __builtin_convertvector(key + distance, Floats);
+      Store(scores + i, key < keys ? z : -Infinity());
+    }
+  }
+
+  // Turns a row's scores into weights, and brings its sums to the new peak.
+  void Absorb(float* scores, float* out, float& peak, float& total) const {
+    Floats largest = Splat(peak), sum = {};
+    for (int i = 0; i < kDecodeKeys; i += kLanes) largest = Larger(Load(scores + i), largest);
+    if (const float new_peak = Largest(largest); new_peak > peak) {
+      const float decay = std::exp(peak - new_peak);
+      for (int d = 0; d < dim_; d += kLanes) Store(out + d, Load(out + d) * decay);
+      total *= decay, peak = new_peak;
+    }
+    const Floats base = Base(Splat(peak));
+    for (int i = 0; i < kDecodeKeys; i += kLanes) {
+      const Floats weights = Exp(Load(scores + i) - base);
+      Store(scores + i, weights);
+      sum += weights;
+    }
+    total += Sum(sum);
+  }
+
+  void Merge(int s) const {
+    const Sequence sequence = args_.Describe(s);
+    const int pieces = Pieces(sequence);
+    for (int head = 0; pieces > 1 && head < args_.heads; ++head) {
+      float peak = -Infinity(), total = 0;
+      for (int piece = 0; piece < pieces; ++piece) peak = Max(peak, Partial(s, head, piece)[dim_]);
+      float* sum = args_.scratch;
+      std::fill_n(sum, dim_, 0.0f);
+      for (int piece = 0; piece < pieces; ++piece) {
+        const float* partial = Partial(s, head, piece);
+        const float weight = std::exp(partial[dim_] - Base(Splat(peak))[0]);
+        total += weight * partial[dim_ + 1];
+        for (int d = 0; d < dim_; d += kLanes) {
+          Store(sum + d, Load(sum + d) + weight * Load(partial + d));
+        }
+      }
+      FinishRow(args_, int64_t{sequence.first_token} * args_.heads + head, sum, peak, total);
+    }
+  }
+
+  const AttentionArgs& args_;
+  const int dim_;
+  int max_pieces_;
+};
+
+// Turns scores[key][row] into weights, and brings out[d][row] and the totals to the new peaks.
+void AbsorbTile(Matrix scores, int keys, int rows, Matrix out, int head_dim, float* peak,
+                float* total) {
+  for (int row = 0; row < rows; row += kLanes) {
+    const Floats old_peak = Load(peak + row);
+    Floats new_peak = old_peak, sum = {};
+    for (int key = 0; key < keys; ++key) new_peak = Larger(Load(scores[key] + row), new_peak);
+    const Floats base = Base(new_peak), decay = Exp(old_peak - base);
+    for (int key = 0; key < keys; ++key) {
+      const Floats weights = Exp(Load(scores[key] + row) - base);
+      Store(scores[key] + row, weights);
+      sum += weights;
+    }
+    Store(peak + row, new_peak);
+    Store(total + row, Load(total + row) * decay + sum);
+    for (int d = 0; d < head_dim; ++d) Store(out[d] + row, Load(out[d] + row) * decay);
+  }
+}
+
+bool AllFinite(Matrix values, int rows, int columns) {
+  Floats zero = {};
+  for (int row = 0; row < rows; ++row) {
+    Floats own = {};
+    for (int i = 0; i < columns; i += kLanes) own += Load(values[row] + i) * 0.0f;
+    zero += own;
+  }
+  return Sum(zero) == 0;
+}
+
+// The product with the values, for a tile in which a weight of 0 must not meet a NaN.
+void AddVisibleValues(const RowTerms& terms, int first_key, int keys, int rows, Strided values,
+                      Matrix weights, Matrix out, int head_dim) {
+  for (int key = 0; key < keys; ++key) {
+    for (int row = 0; row < rows; row += kLanes) {
+      const Ints visible = terms.Visible(row, first_key + key);
+      for (int d = 0; d < head_dim; ++d) {
+        const float value = values.data[d * values.row_stride + key * values.column_stride];
+        const Floats sum = Load(out[d] + row);
+        Store(out[d] + row, visible ? sum + value * Load(weights[key] + row) : sum);
+      }
+    }
+  }
+}
+
+void PrefillBlock(const AttentionArgs& args, const QueryBlock& block, Arena arena) {
+  const int head_dim = args.cache.head_dim, dim = PaddedDim(head_dim), rows = block.rows;
+  const Matrix q = arena.Take(dim, kBlockRows), out = arena.Take(dim, kBlockRows);
+  const Matrix tile = arena.Take(kBlockKeys, dim), scores = arena.Take(kBlockKeys, kBlockRows);
+  const RowTerms terms(args, block);
+  float peak[kBlockRows], total[kBlockRows];
+  std::fill_n(peak, kBlockRows, -Infinity());
+  std::fill_n(total, kBlockRows, block.bad ? NaN() : 0);
+  std::fill(out[0], out[dim], 0.0f);
+  ReadTransposed(args, block, args.q, tile.data, q);
+
+  for (int key = block.begin; key < block.end; key += kBlockKeys) {
+    const int keys = Min(kBlockKeys, block.end - key);
+    if (!terms.SeesAny(key, keys)) continue;
+    ReadKeys(args, args.cache.k, block, key, keys, NaN(), tile);
+    Multiply(scores, AsIs(tile), q, keys, rows, head_dim, false);
+    terms.Adjust(key, keys, scores);
+    AbsorbTile(scores, keys, rows, out, head_dim, peak, total);
+
+    const bool split = !args.cache.v.contiguous();
+    const Matrix stored = split ? Matrix{tile.data, kBlockKeys} : tile;
+    if (split) {
+      ReadValueColumns(args, block, key, keys, stored);
+    } else {
+      ReadKeys(args, args.cache.v, block, key, keys, 0, stored);
+    }
+    const Strided values = split ? AsIs(stored) : Transposed(stored);
+    if (terms.NeedsMask(key, keys) &&
+        !AllFinite(stored, split ? head_dim : keys, split ? keys : head_dim)) {
+      AddVisibleValues(terms, key, keys, rows, values, scores, out, head_dim);
+    } else {
+      Multiply(out, values, scores, head_dim, rows, keys, true);
+    }
+  }
+
+  for (int row = 0; row < rows; ++row) {
+    for (int d = 0; d < dim; ++d) tile.data[d] = out[d][row];
+    FinishRow(args, QueryRow(args, block, row).index, tile.data, peak[row], total[row]);
+  }
+}
+
+void Prefill(const Device& device, const AttentionArgs& args) {
+  int64_t cost = 0;
+  for (int s = 0; s < args.AllSequences(); ++s) {
+    const Sequence sequence = args.Describe(s);
+    cost += int64_t{sequence.queries} * Min(sequence.length + 1, 1 << 16) * args.heads;
+  }
+  const int64_t numbers = args.BlockNumbers(kBlockRows), kv_heads = args.cache.heads;
+  // Later rows see more keys, so they go first. Neighbouring tasks read the same keys.
+  RunTasks(device, args, numbers * kv_heads, cost * 8, [&](int64_t task, Arena arena) {
+    const int number = numbers - 1 - task % numbers;
+    const int s = args.LastSequence(0, args.AllSequences(), [&](int s) {
+      return args.FirstBlockNumber(s, kBlockRows) <= number;
+    });
+    const QueryBlock block = args.NumberedBlock(s, number, task / numbers, kBlockRows);
+    if (block.rows > 0) PrefillBlock(args, block, arena);
+  });
+}
+
+// Zeros for padding, and NaN for a whole batch whose starts are malformed.
+void FillUnownedRows(const AttentionArgs& args) {
+  for (int64_t batch = 0; batch < args.batches; ++batch) {
+    const int32_t* starts = args.starts + batch * (args.sequences + 1);
+    bool malformed = false;
+    for (int i = 0; i <= args.sequences; ++i) malformed |= args.BadStart(starts, i);
+    const int64_t first = batch * args.tokens + (malformed ? 0 : starts[args.sequences]);
+    for (int64_t row = first * args.heads; row < (batch + 1) * args.tokens * args.heads; ++row) {
+      FinishRow(args, row, args.scratch, 0, malformed ? NaN() : 0);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace cpu
+
+void Attend(const Device& device, const AttentionArgs& args) {
+  cpu::RequireArenas(args);
+  if (args.lengths) cpu::Decode(args).Run(device);
+  if (args.sequences > 0 && (args.starts || !args.lengths)) cpu::Prefill(device, args);
+  if (args.starts) cpu::FillUnownedRows(args);
+}
+
+}  // namespace jk

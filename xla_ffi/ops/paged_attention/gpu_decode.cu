@@ -1,0 +1,308 @@
+// Decode. The keys of all sequences, laid end to end, are cut into equal shares, one for each
+// worker; a worker is a block for each KV head. Every block finds its share from the lengths, so
+// the split needs no plan from the host. A second kernel merges the sequences that were cut.
+#include "ops/paged_attention/gpu_pages.h"
+#include "ops/paged_attention/gpu_warp.h"
+
+namespace jk::gpu {
+namespace {
+
+constexpr int kUnit = 64;      // keys, the grain of a share
+constexpr int kStartCost = 1;  // what starting on a sequence costs, in units
+
+// Where the pieces of a cut sequence are. Worker w keeps its first piece, if that continues a
+// sequence, in partial 0, and a piece that starts a sequence in partial 1.
+struct alignas(16) Cut {
+  int token, first_worker, pieces;
+};
+
+// An output row that is not yet normalised: the values, then the Normalizer, then padding.
+template <int kDim>
+constexpr int kPartialFloats = kDim + 4;
+
+// A row of scratch is a Cut, then [2, heads] partials.
+constexpr int kCutFloats = sizeof(Cut) / sizeof(float);
+
+JK_DEVICE Cut& CutAt(const TiledArgs& args, int row) {
+  return *reinterpret_cast<Cut*>(args.scratch + row * args.scratch_floats);
+}
+
+template <int kDim>
+JK_DEVICE float* PartialAt(const TiledArgs& args, int worker, bool starts_sequence, int head) {
+  const int64_t row = (starts_sequence ? args.heads : 0) + head;
+  return args.scratch + worker * args.scratch_floats + kCutFloats + row * kPartialFloats<kDim>;
+}
+
+// Four elements of a partial row.
+template <typename F>
+struct Partial {
+  Floats<4> values = Splat<4>(0);
+  Normalizer sums = {-Infinity(), 0};
+
+  JK_DEVICE static Partial Read(const float* row, int d) {
+    const Floats<2> sums = Load<2>(row + F::kDim);
+    return {Load<4>(row + d), {sums[0], sums[1]}};
+  }
+
+  JK_DEVICE void Write(float* row, int d) const {
+    Store<4>(row + d, values);
+    if (d == 0) Store<2>(row + F::kDim, Floats<2>{{sums.peak, sums.total}});
+  }
+
+  JK_DEVICE void Add(const Partial& other) {
+    const float old_peak = sums.peak;
+    sums.peak = fmaxf(old_peak, other.sums.peak);
+    const float a = FastExp2(old_peak - sums.Base()), b = FastExp2(other.sums.peak - sums.Base());
+    sums.total = a * sums.total + b * other.sums.total;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = a * values[i] + b * other.values[i];
+  }
+
+  JK_DEVICE void Finish(const TiledArgs& args, int token, int head, int d) {
+    float factor = sums.Reciprocal(args.sinks, head);
+    if (F::kFp8) factor *= args.cache.v.Scale(args.by_group.Quotient(head));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = sums.total == 0 ? 0 : values[i] * factor;
+    StoreOutput<F>(args, token * args.heads + head, d, values);
+    if (d == 0) args.lse[token * args.heads + head] = sums.Lse();
+  }
+};
+
+template <typename F>
+struct Shape {
+  using Queries = SharedMatrix<typename F::Operand, kTile, F::kDim>;
+  static constexpr int kTileBytes = kTile * F::kDim * sizeof(typename F::Stored);
+  static constexpr int kHeaderBytes = Queries::kBytes + 128;  // and InterleaveQueries' factors
+
+  // Each warp streams every kWarps-th tile of 16 keys through a ring of its own.
+  static constexpr int kStages = kWarpSize == 64 ? 1 : kTileBytes <= 2048 ? 3 : 2;
+  static constexpr int kRingBytes =
+      CeilDiv(Max(kStages * 2 * kTileBytes, kTile* kPartialFloats<F::kDim> * 4), 128) * 128;
+  static constexpr int kFit = (kPortableSharedBytes - kHeaderBytes) / kRingBytes;
+  static constexpr int kWarps = kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kBytes = kHeaderBytes + kWarps * kRingBytes;
+};
+
+// Tiles start at multiples of 16 keys, wherever a window does.
+JK_DEVICE int FirstTileKey(const TiledArgs& args, const Sequence& sequence) {
+  return args.FirstKey(sequence.length - 1) / kTile * kTile;
+}
+
+JK_DEVICE int Units(const TiledArgs& args, const Sequence& sequence) {
+  if (sequence.queries != 1) return 1;
+  return Max(CeilDiv(sequence.length - FirstTileKey(args, sequence), kUnit), 1);
+}
+
+// A worker's units, and the first sequence that they touch.
+struct Share {
+  int size, begin, end;
+  int sequence = 0, sequence_start = 0;
+
+  JK_DEVICE Share(const TiledArgs& args, int worker, int workers) {
+    const int count = args.AllSequences(), lane = Lane();
+    const auto cost = [&](int s) {
+      return s < count ? Units(args, args.Describe(s)) + kStartCost : 0;
+    };
+    int total = 0;
+#pragma unroll 2
+    for (int s = lane; s < count; s += kWarpSize) total += cost(s);
+    total = WarpReduce(total, Plus{});
+    size = CeilDiv(total, workers);
+    begin = Min(worker * size, total), end = Min(begin + size, total);
+
+    for (int passed = kWarpSize; count > 1 && passed == kWarpSize && sequence < count;) {
+      int through = cost(sequence + lane);
+#pragma unroll
+      for (int step = 1; step < kWarpSize; step *= 2) {
+        const int earlier = Shuffle(through, Max(lane - step, 0));
+        if (lane >= step) through += earlier;
+      }
+      passed = __builtin_popcountll(Ballot(sequence_start + through <= begin));
+      const int skipped = Shuffle(through, Max(passed - 1, 0));
+      if (passed > 0) sequence += passed, sequence_start += skipped;
+    }
+  }
+};
+
+// Leaves each warp's partial rows at the start of its ring.
+template <typename F>
+JK_DEVICE void AttendPiece(const TiledArgs& args, const QueryBlock& block, char* shared) {
+  using S = Shape<F>;
+  const int warp = threadIdx.x / kWarpSize;
+  const typename S::Queries q{shared};
+  float* undo = reinterpret_cast<float*>(shared + S::Queries::kBytes);
+  char* ring = shared + S::kHeaderBytes + warp * S::kRingBytes;
+
+  constexpr int kStride = S::kWarps * kTile;
+  const int first_key = block.begin / kTile * kTile + warp * kTile;
+  const int steps = CeilDiv(Max(block.end - first_key, 0), kStride);
+  PageReader<typename F::Stored, F::kDim, kTile, kWarpSize> reader(args, block, Lane());
+  reader.Seek(first_key);
+  CopyQueries<S::kThreads>(args, block, threadIdx.x, q);
+  CommitCopies();
+
+  WarpAttention<F, 1, 1> attention;
+  const auto stage = [&](unsigned step) { return ring + step % S::kStages * 2 * S::kTileBytes; };
+#pragma unroll 1
+  for (int step = 1 - S::kStages; step < Max(steps, 1); ++step) {
+    if (const int ahead = step + S::kStages - 1; ahead < steps) {
+      reader.CopyKeys(stage(ahead));
+      reader.CopyValues(stage(ahead) + S::kTileBytes);
+      reader.Seek(first_key + (ahead + 1) * kStride);
+    }
+    CommitCopies();
+    if (step == 0) {
+      WaitForCopies<S::kStages>();
+      __syncthreads();
+      if constexpr (F::kInterleaved) {
+        InterleaveQueries<S::kThreads>(q, args.dtype, undo);
+        __syncthreads();
+      }
+      attention.Start(args, block, undo);
+    }
+    if (step < 0 || step >= steps) continue;
+    WaitForCopies<S::kStages - 1>();
+    SyncWarp();
+    attention.MultiplyKeys(args, q, stage(step));
+    attention.Softmax(args, block, 0, first_key + step * kStride);
+    attention.MultiplyValues(args, stage(step) + S::kTileBytes);
+    SyncWarp();
+  }
+
+  const auto row = [&](int r) {
+    return reinterpret_cast<float*>(ring) + TileRow(r) * kPartialFloats<F::kDim>;
+  };
+  attention.softmax[0].Reduce();
+#pragma unroll
+  for (int r = 0; r < kLaneRows; ++r) {
+    const Normalizer sums = attention.softmax[0].rows[r];
+    if (TileColumn(0) == 0) Store<2>(row(r) + F::kDim, Floats<2>{{sums.peak, sums.total}});
+  }
+#pragma unroll
+  for (int t = 0; t < F::kDim / kTile; t += 2) {
+    ForOutputPairs<F::kInterleaved>(attention.out[0][t], attention.out[0][t + 1],
+                                    [&](int r, int d, float x, float y) {
+                                      if (TileRow(r) < block.rows)
+                                        Store<2>(row(r) + t * kTile + d, Floats<2>{{x, y}});
+                                    });
+  }
+}
+
+// With few sequences each has a Cut. Otherwise each worker has one, for its last sequence.
+JK_INLINE bool CutsBySequence(const TiledArgs& args, int workers) {
+  return args.AllSequences() <= workers;
+}
+
+template <typename F>
+__global__ void __launch_bounds__(Shape<F>::kThreads, F::kDim <= 128 && !F::kFloat32 ? 3 : 1)
+    DecodeKernel(const JK_GRID_CONSTANT TiledArgs args) {
+  using S = Shape<F>;
+  char* shared = DynamicShared<char>();
+  const int worker = blockIdx.z, workers = gridDim.z;
+  const bool keeps_cuts = blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0;
+  const bool by_sequence = CutsBySequence(args, workers);
+  if (keeps_cuts && !by_sequence) CutAt(args, worker) = {};
+
+  const Share share(args, worker, workers);
+  for (int s = share.sequence, start = share.sequence_start; start < share.end; ++s) {
+    const Sequence sequence = args.Describe(s);
+    const int units = Units(args, sequence);
+    const int first = Max(share.begin - start, 0), last = Min(share.end - start, units);
+    const bool whole = first == 0 && last == units;
+    if (keeps_cuts && first == 0 && (by_sequence || !whole)) {
+      const int pieces = (start + units - 1) / share.size - worker + 1;
+      CutAt(args, by_sequence ? s : worker) = {sequence.first_token, worker, pieces};
+    }
+    start += units + kStartCost;
+    if (first >= last || sequence.queries != 1) continue;
+
+    QueryBlock block = args.Block(s, sequence, blockIdx.y, blockIdx.x * kTile, kTile);
+    const int origin = FirstTileKey(args, sequence);
+    block.clear_begin = block.begin = Max(block.begin, origin + first * kUnit);
+    block.clear_end = block.end = Min(block.end, origin + last * kUnit);
+    AttendPiece<F>(args, block, shared);
+    __syncthreads();
+
+#pragma unroll 1
+    for (int i = threadIdx.x * 4; i < block.rows * F::kDim; i += S::kThreads * 4) {
+      const int row = i / F::kDim, d = i % F::kDim;
+      Partial<F> sum;
+#pragma unroll
+      for (int warp = 0; warp < S::kWarps; ++warp) {
+        const auto* rows =
+            reinterpret_cast<float*>(shared + S::kHeaderBytes + warp * S::kRingBytes);
+        sum.Add(Partial<F>::Read(rows + row * kPartialFloats<F::kDim>, d));
+      }
+      const int head = block.kv_head * args.group + block.first_row + row;
+      if (whole) {
+        sum.Finish(args, sequence.first_token, head, d);
+      } else {
+        sum.Write(PartialAt<F::kDim>(args, worker, first == 0, head), d);
+      }
+    }
+    __syncthreads();
+  }
+}
+
+constexpr int kMergeThreads = 256;
+
+template <typename F>
+__global__ void __launch_bounds__(kMergeThreads)
+    MergeKernel(const JK_GRID_CONSTANT TiledArgs args) {
+  constexpr int kTeams = kMergeThreads * 4 / F::kDim, kAtOnce = 8;
+  const Cut cut = CutAt(args, blockIdx.y);
+  if (cut.pieces <= 1) return;
+  const int head = blockIdx.x, team = threadIdx.x * 4 / F::kDim, d = threadIdx.x * 4 % F::kDim;
+
+  Partial<F> sum;
+  for (int first = team; first < cut.pieces; first += kTeams * kAtOnce) {
+    Partial<F> loaded[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (const int piece = first + i * kTeams; piece < cut.pieces) {
+        loaded[i] = Partial<F>::Read(
+            PartialAt<F::kDim>(args, cut.first_worker + piece, piece == 0, head), d);
+      }
+    }
+#pragma unroll
+    for (const Partial<F>& partial : loaded) sum.Add(partial);
+  }
+  float* rows = DynamicShared<float>();
+  sum.Write(rows + team * kPartialFloats<F::kDim>, d);
+  __syncthreads();
+  if (team > 0) return;
+#pragma unroll
+  for (int other = 1; other < kTeams; ++other) {
+    sum.Add(Partial<F>::Read(rows + other * kPartialFloats<F::kDim>, d));
+  }
+  sum.Finish(args, cut.token, head, d);
+}
+
+template <typename F>
+void LaunchDecode(const Device& device, const TiledArgs& args) {
+  using S = Shape<F>;
+  Require(args.scratch_floats >= kCutFloats + int64_t{2} * args.heads * kPartialFloats<F::kDim> &&
+              args.scratch_floats % 4 == 0 && Aligned(args.scratch),
+          "scratch does not fit the decode kernel");
+  Require(int64_t{args.AllSequences()} * (args.capacity / kUnit + 2 + kStartCost) < 1 << 30,
+          "block_tables is too large");
+  const unsigned row_tiles = CeilDiv(args.group, kTile), kv_heads = args.cache.heads;
+  const unsigned resident = ResidentBlocks(DecodeKernel<F>, S::kThreads, S::kBytes);
+  const unsigned workers =
+      Min<int64_t>(Max(resident / (row_tiles * kv_heads), 1u), args.scratch_rows);
+  Launch(DecodeKernel<F>, {dim3(row_tiles, kv_heads, workers), S::kThreads, S::kBytes}, device,
+         args);
+  if (workers == 1 || args.capacity <= kUnit) return;
+  constexpr size_t kMergeBytes = kMergeThreads * 4 / F::kDim * kPartialFloats<F::kDim> * 4;
+  const dim3 grid(args.heads, Min<unsigned>(args.AllSequences(), workers));
+  Launch(MergeKernel<F>, {grid, kMergeThreads, kMergeBytes}, device, args);
+}
+
+}  // namespace
+
+void Decode(const Device& device, const TiledArgs& args) {
+  VisitFormat(args, [&](auto format) { LaunchDecode<decltype(format)>(device, args); });
+}
+
+}  // namespace jk::gpu

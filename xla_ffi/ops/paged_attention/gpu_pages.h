@@ -1,0 +1,200 @@
+// Copies tiles of queries, keys and values from wherever they lie into shared memory.
+#pragma once
+
+#include "gpu/async_copy.h"
+#include "gpu/shared_matrix.h"
+#include "ops/paged_attention/gpu.h"
+
+namespace jk::gpu {
+
+// kThreads threads copy rows of 16-byte chunks, with up to eight neighbours on one row.
+template <typename Matrix, int kThreads>
+struct RowCopy {
+  static constexpr int kLanesPerRow = Matrix::kPanelWidth / kChunkBytes;
+  static constexpr int kPanels = Matrix::kRowBytes / Matrix::kPanelWidth;
+  static constexpr int kRowsPerPass = kThreads / kLanesPerRow;
+  static constexpr int kRows = Matrix::kBytes / Matrix::kRowBytes;
+  static constexpr int kPasses = CeilDiv(kRows, kRowsPerPass);
+
+  int first_row, byte;
+
+  JK_DEVICE explicit RowCopy(unsigned thread)
+      : first_row(thread / kLanesPerRow), byte(thread % kLanesPerRow * kChunkBytes) {}
+  JK_DEVICE bool Active() const { return kRowsPerPass <= kRows || first_row < kRows; }
+  JK_DEVICE int Row(int pass) const { return first_row + pass * kRowsPerPass; }
+  JK_DEVICE int Byte(int panel) const { return byte + panel * Matrix::kPanelWidth; }
+  JK_DEVICE char* Target(Matrix to, int pass, int panel) const {
+    return to.Within(pass * kRowsPerPass, panel * Matrix::kPanelWidth, first_row, byte);
+  }
+};
+
+// Starts the copy of a block's queries, with zeros beyond its rows and the head's end.
+template <int kThreads, typename T, int kRows, int kDim>
+JK_DEVICE void CopyQueries(const TiledArgs& args, const QueryBlock& block, int thread,
+                           SharedMatrix<T, kRows, kDim> to) {
+  const int head_dim = args.cache.head_dim;
+  const auto source = [&](int row) {
+    return static_cast<const T*>(args.q) + int64_t{args.Locate(block, row).index} * head_dim;
+  };
+  if (!args.whole_query_chunks) {
+#pragma unroll 1
+    for (int i = thread; i < kRows * kDim; i += kThreads) {
+      const int row = i / kDim, d = i % kDim;
+      *to.At(row, d) = row < block.rows && d < head_dim ? source(row)[d] : T{};
+    }
+    return;
+  }
+  using Copy = RowCopy<SharedMatrix<T, kRows, kDim>, kThreads>;
+  const Copy copy(thread);
+  if (!copy.Active()) return;
+#pragma unroll
+  for (int pass = 0; pass < Copy::kPasses; ++pass) {
+    const T* row = source(copy.Row(pass));
+#pragma unroll
+    for (int panel = 0; panel < Copy::kPanels; ++panel) {
+      const int d = copy.Byte(panel) / int{sizeof(T)};
+      const bool inside = copy.Row(pass) < block.rows && d < head_dim;
+      CopyChunkAsync(copy.Target(to, pass, panel), row + d, inside ? kChunkBytes : 0);
+    }
+  }
+}
+
+// Reads tiles of kKeys keys for one block. Slots outside the block's keys are never read, and
+// arrive as zeros. Keys on a bad page arrive as NaN, which reaches just the rows that see them.
+template <typename T, int kDim, int kKeys, int kThreads>
+class PageReader {
+ public:
+  using Rows = SharedMatrix<T, kKeys, kDim>;
+  using Columns = SharedMatrix<T, kDim, kKeys>;
+
+  JK_DEVICE PageReader(const TiledArgs& args, const QueryBlock& block, int thread)
+      : args_(args), block_(block), thread_(thread) {}
+
+  // Loads the page ids of the tile at `first_key`, a multiple of 16. Call it well before the
+  // copies.
+  JK_DEVICE void Seek(int first_key) {
+    first_key_ = first_key;
+    const Copy copy(thread_);
+#pragma unroll
+    for (int pass = 0; pass < Copy::kPasses; ++pass) {
+      const int key = first_key + copy.Row(pass);
+      pages_[pass] = Live(key) ? Page(key) : -1;
+    }
+    if (args_.transposed_values) {
+      const int key = ColumnKey();
+      column_page_ = key + kRun > block_.begin && key < block_.end ? Page(key) : -1;
+    }
+  }
+
+  JK_DEVICE void CopyKeys(char* to) const {
+    if (args_.whole_key_chunks) return CopyChunks<true>(args_.cache.k, {to});
+    CopyElements<true>(args_.cache.k, {to});
+  }
+
+  // As Columns if the values are transposed, else as Rows.
+  JK_DEVICE void CopyValues(char* to) const {
+    if (args_.whole_value_chunks) return CopyChunks<false>(args_.cache.v, {to});
+    if (args_.transposed_values) return CopyColumns(args_.cache.v, {to});
+    CopyElements<false>(args_.cache.v, {to});
+  }
+
+ private:
+  using Copy = RowCopy<Rows, kThreads>;
+  static constexpr int kRun = kChunkBytes / sizeof(T);
+  static constexpr int kRunsPerColumn = kKeys / kRun;
+
+  JK_DEVICE bool Live(int key) const { return key >= block_.begin && key < block_.end; }
+  JK_DEVICE bool Exists(int page) const {
+    return static_cast<uint32_t>(page) < Min<uint64_t>(args_.cache.pages, 1u << 31);
+  }
+  JK_DEVICE int Page(int key) const {
+    return args_.PageOf(block_.sequence, args_.by_page_size.Quotient(key));
+  }
+  JK_DEVICE int ColumnKey() const { return first_key_ + unsigned(thread_) % kRunsPerColumn * kRun; }
+  JK_DEVICE uint32_t NaNWord() const {
+    return sizeof(T) == 1 && args_.cache.dtype == DType::kFp8Fnuz ? 0x80808080u : ~0u;
+  }
+
+  JK_DEVICE const T* Source(const PagedArray& array, uint32_t page, int key) const {
+    const uint32_t token = key - args_.by_page_size.Quotient(key) * args_.by_page_size.value;
+    return static_cast<const T*>(array.data) + array.Row(block_.kv_head, page, token);
+  }
+
+  template <bool kPoison>
+  JK_DEVICE void CopyChunks(const PagedArray& array, Rows to) const {
+    const Copy copy(thread_);
+    if (!copy.Active()) return;
+    const int64_t first = array.Element(copy.byte / int{sizeof(T)});
+    const int64_t step = array.Element(Rows::kPanelWidth / sizeof(T));
+#pragma unroll
+    for (int pass = 0; pass < Copy::kPasses; ++pass) {
+      const int key = first_key_ + copy.Row(pass);
+      const bool exists = Exists(pages_[pass]);
+      const T* source = Source(array, pages_[pass], key) + first;
+#pragma unroll
+      for (int panel = 0; panel < Copy::kPanels; ++panel) {
+        char* target = copy.Target(to, pass, panel);
+        if (kPoison && panel == 0 && !exists && Live(key)) {
+          const uint32_t nan = NaNWord();
+          *reinterpret_cast<Chunk*>(target) = {{nan, nan, nan, nan}};
+        } else {
+          const bool inside = exists && copy.Byte(panel) < args_.cache.head_dim * int{sizeof(T)};
+          CopyChunkAsync(target, source + panel * step, inside ? kChunkBytes : 0);
+        }
+      }
+    }
+  }
+
+  JK_DEVICE void CopyColumns(const PagedArray& array, Columns to) const {
+    constexpr int kStep = kThreads / kRunsPerColumn;
+    const int key = ColumnKey(), first_d = unsigned(thread_) / kRunsPerColumn;
+    if (kStep > kDim && first_d >= kDim) return;
+    const int skipped = Max(block_.begin - key, 0) * sizeof(T);
+    const int bytes = Exists(column_page_) ? Min(block_.end - key, kRun) * sizeof(T) : 0;
+    const T* source = Source(array, column_page_, key) + first_d * array.run_stride;
+    const auto target = [&](int d) {
+      return to.Within(d, 0, first_d, (key - first_key_) * sizeof(T));
+    };
+    if (bytes > 0 && skipped > 0) {  // A window starts inside this chunk.
+#pragma unroll 2
+      for (int d = 0; d < kDim; d += kStep) {
+        Chunk chunk = {};
+        if (first_d + d < args_.cache.head_dim) {
+          chunk = *reinterpret_cast<const Chunk*>(source + d * array.run_stride);
+        }
+        *reinterpret_cast<Chunk*>(target(d)) = KeepBytes(chunk, skipped, bytes);
+      }
+      return;
+    }
+#pragma unroll
+    for (int d = 0; d < kDim; d += kStep) {
+      CopyChunkAsync(target(d), source + d * array.run_stride,
+                     first_d + d < args_.cache.head_dim ? bytes : 0);
+    }
+  }
+
+  template <bool kPoison>
+  JK_DEVICE void CopyElements(const PagedArray& array, Rows to) const {
+#pragma unroll 1
+    for (int i = thread_; i < kKeys * kDim; i += kThreads) {
+      const int key = first_key_ + i / kDim, d = i % kDim;
+      T element = {};
+      if (Live(key) && d < args_.cache.head_dim) {
+        if (const int page = Page(key); Exists(page)) {
+          element = Source(array, page, key)[array.Element(d)];
+        } else if (kPoison) {
+          const uint32_t nan = NaNWord();
+          __builtin_memcpy(&element, &nan, sizeof(T));
+        }
+      }
+      *to.At(i / kDim, d) = element;
+    }
+  }
+
+  const TiledArgs& args_;
+  const QueryBlock& block_;
+  const int thread_;
+  int first_key_ = 0, pages_[Copy::kPasses], column_page_ = -1;
+};
+
+}  // namespace jk::gpu

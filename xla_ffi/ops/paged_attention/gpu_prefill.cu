@@ -1,0 +1,89 @@
+// The portable prefill kernel. A block's warps own rows and share tiles of keys and values; the
+// values arrive during Q·Kᵀ, and the next keys during P·V.
+#include "ops/paged_attention/gpu_pages.h"
+#include "ops/paged_attention/gpu_warp.h"
+
+namespace jk::gpu {
+namespace {
+
+template <typename F>
+struct Shape {
+  // As large as the registers allow, and then the shared memory.
+  static constexpr int kRowTiles = F::kFloat32 || F::kDim > 128 ? 1 : 2;
+  static constexpr int kKeyTiles = F::kFloat32 ? 1 : F::kDim > 128 || F::kFp8 ? 2 : 4;
+  static constexpr int kWarps = F::kFloat32 && F::kDim > 128 ? 2 : 4;
+
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kRows = kWarps * kRowTiles * kTile, kKeys = kKeyTiles * kTile;
+  using Queries = SharedMatrix<typename F::Operand, kRows, F::kDim>;
+  static constexpr int kTileBytes = kKeys * F::kDim * sizeof(typename F::Stored);
+  static constexpr int kBytes =
+      Queries::kBytes + 2 * kTileBytes + (F::kInterleaved ? 4 * kRows : 0);
+  static_assert(kBytes <= kPortableSharedBytes);
+};
+
+template <typename F>
+__global__ void __launch_bounds__(Shape<F>::kThreads)
+    PrefillKernel(const JK_GRID_CONSTANT TiledArgs args) {
+  using S = Shape<F>;
+  const QueryBlock block = args.FindBlock(blockIdx.x, gridDim.x, S::kRows);
+  if (block.rows == 0) return;
+
+  const typename S::Queries q{DynamicShared<char>()};
+  char* keys = q.data + S::Queries::kBytes;
+  char* values = keys + S::kTileBytes;
+  float* undo = reinterpret_cast<float*>(values + S::kTileBytes);
+  const int first_row = threadIdx.x / kWarpSize * S::kRowTiles * kTile;
+  const typename S::Queries own_q{q.data + first_row * S::Queries::kPanelWidth};
+
+  int first_key = block.begin / kTile * kTile;
+  PageReader<typename F::Stored, F::kDim, S::kKeys, S::kThreads> reader(args, block, threadIdx.x);
+  reader.Seek(first_key);
+  CopyQueries<S::kThreads>(args, block, threadIdx.x, q);
+  reader.CopyKeys(keys);
+  CommitCopies();
+  WaitForCopies<0>();
+  __syncthreads();
+  if constexpr (F::kInterleaved) {
+    InterleaveQueries<S::kThreads>(q, args.dtype, undo);
+    __syncthreads();
+  }
+
+  WarpAttention<F, S::kRowTiles, S::kKeyTiles> attention;
+  attention.Start(args, block, undo + first_row);
+#pragma unroll 1
+  for (; first_key < block.end; first_key += S::kKeys) {
+    reader.CopyValues(values);
+    CommitCopies();
+    reader.Seek(first_key + S::kKeys);
+    attention.MultiplyKeys(args, own_q, keys);
+    WaitForCopies<0>();
+    __syncthreads();
+
+    if (first_key + S::kKeys < block.end) reader.CopyKeys(keys);
+    CommitCopies();
+    attention.Softmax(args, block, first_row, first_key);
+    attention.MultiplyValues(args, values);
+    WaitForCopies<0>();
+    __syncthreads();
+  }
+
+#pragma unroll
+  for (int m = 0; m < S::kRowTiles; ++m) {
+    StoreRows<F>(args, block, first_row + m * kTile, attention.softmax[m], attention.out[m],
+                 OutputStage{own_q.data});
+  }
+}
+
+}  // namespace
+
+void Prefill(const Device& device, const TiledArgs& args) {
+  VisitFormat(args, [&](auto format) {
+    using F = decltype(format);
+    using S = Shape<F>;
+    const unsigned blocks = args.BlockNumbers(S::kRows) * args.cache.heads;
+    Launch(PrefillKernel<F>, {blocks, S::kThreads, S::kBytes}, device, args);
+  });
+}
+
+}  // namespace jk::gpu

@@ -1,0 +1,4 @@
+#include "ops/paged_attention/gpu.h"
+namespace jk::gpu {
+bool PrefillOnHopper(const Device&, const TiledArgs&) { return false; }
+}  // namespace jk::gpu
