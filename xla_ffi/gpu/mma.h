@@ -94,12 +94,12 @@ JK_DEVICE void Mma(Accumulator& c, const Tile<T>& a, const Tile<T>& b) {
     for (int e = 0; e < kLaneElements; ++e) c.x[e] += product.x[e];
   } else {
 #if defined(__CUDA_ARCH__)
-#define JK_MMA(type)                                                                       \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                               \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"               \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                     \
-      : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]),                \
-        "r"(b.pairs[half]), "r"(b.pairs[half + 2]))
+#define JK_MMA(type)                                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                    \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                    \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                          \
+      : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b.pairs[half]), \
+        "r"(b.pairs[half + 2]))
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float* d = c.x + 4 * half;
@@ -147,14 +147,15 @@ JK_DEVICE Tile<T> LoadTile(Address at) {
 #if defined(__CUDA_ARCH__)
   // The tensor cores want each half of a right operand in consecutive registers.
   const int lane = Lane();
-  const uint32_t address = __cvta_generic_to_shared(
-      kSide == Side::kRight ? at(lane % 8 + lane / 16 * 8, lane & 8) : at(lane % 16, lane / 16 * 8));
+  const uint32_t address =
+      __cvta_generic_to_shared(kSide == Side::kRight ? at(lane % 8 + lane / 16 * 8, lane & 8)
+                                                     : at(lane % 16, lane / 16 * 8));
   constexpr int kSecond = kSide == Side::kLeft ? 1 : 2;
-#define JK_LDMATRIX(modifier)                                                                  \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];"  \
+#define JK_LDMATRIX(modifier)                                                                   \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];"   \
                : "=r"(tile.pairs[0]), "=r"(tile.pairs[kSecond]), "=r"(tile.pairs[3 - kSecond]), \
-                 "=r"(tile.pairs[3])                                                           \
-               : "r"(address)                                                                  \
+                 "=r"(tile.pairs[3])                                                            \
+               : "r"(address)                                                                   \
                : "memory")
   if constexpr (kSide == Side::kRightTransposed) {
     JK_LDMATRIX(".trans");
@@ -184,8 +185,8 @@ JK_DEVICE uint32_t WidenPair(uint32_t word) {
 #if __CUDA_ARCH__ >= 890
   if constexpr (!kFnuz) {
     uint32_t pair;
-    const uint16_t bytes = kHigh == kLow + 1 ? word >> 8 * kLow
-                                             : __byte_perm(word, 0, 0x3120) >> 16 * kLow;
+    const uint16_t bytes =
+        kHigh == kLow + 1 ? word >> 8 * kLow : __byte_perm(word, 0, 0x3120) >> 16 * kLow;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
     return pair;
   }

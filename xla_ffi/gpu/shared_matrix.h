@@ -18,7 +18,8 @@ struct SharedMatrix {
   char* data;
 
   JK_DEVICE static constexpr unsigned Offset(unsigned row, unsigned byte) {
-    const unsigned plain = byte / kPanelWidth * kPanelBytes + row * kPanelWidth + byte % kPanelWidth;
+    const unsigned plain =
+        byte / kPanelWidth * kPanelBytes + row * kPanelWidth + byte % kPanelWidth;
     return plain ^ (plain >> 3 & 0x70);
   }
 
