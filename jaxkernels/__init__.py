@@ -1,5 +1,6 @@
 """LLM kernels for JAX, on CUDA, ROCm and SIMD CPUs."""
 
+from jaxkernels import dsv4
 from jaxkernels._core.export import export_checks
 from jaxkernels.ops.argmax import argmax
 from jaxkernels.ops.attention import attention
@@ -29,6 +30,7 @@ __all__ = [
     "argmax",
     "attention",
     "dequantize",
+    "dsv4",
     "embedding",
     "export_checks",
     "linear",

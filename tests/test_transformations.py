@@ -40,7 +40,9 @@ def stack(trees, axis=0):
 
 def loss(case, implementation=None, wrap=lambda function: function):
     function = wrap(partial(case.function, implementation=implementation))
-    return lambda *args: sum(jnp.sin(leaf).sum() for leaf in jax.tree.leaves(function(*args)))
+    return lambda *args: sum(
+        jnp.sin(leaf.astype(jnp.float32)).sum() for leaf in jax.tree.leaves(function(*args))
+    )
 
 
 def gradient(case, *args, **kwargs):

@@ -89,12 +89,16 @@ class Checker:
     def floats(self, name: str, value: Any, *, min_rank: int = 0, dtype: Any = None) -> jax.Array:
         """An activation, weight or table; of `dtype`, if that is given."""
         array = self.array(name, value)
-        if array.dtype not in FLOAT_DTYPES:
-            self.fail(name, "be float32, bfloat16 or float16", array.dtype, TypeError)
+        self.float_dtype(name, array.dtype)
         if dtype is not None and array.dtype != dtype:
             self.fail(name, f"be {np.dtype(dtype)} like the others", array.dtype, TypeError)
         self.that(array.ndim >= min_rank, name, f"have at least {min_rank} axes", array.shape)
         return array
+
+    def float_dtype(self, name: str, dtype: Any) -> np.dtype:
+        if np.dtype(dtype) not in FLOAT_DTYPES:
+            self.fail(name, "be float32, bfloat16 or float16", np.dtype(dtype), TypeError)
+        return jax.dtypes.canonicalize_dtype(dtype)
 
     def shape(self, name: str, array: Any, expected: Sequence[int]) -> None:
         self.that(

@@ -83,7 +83,8 @@ class Op:
 
     def __call__(self, *, implementation: Implementation = None, **arguments: Any) -> Any:
         call, arrays = Invocation.split(self, arguments, implementation)
-        double = any(array.dtype in (np.float64, np.complex128) for array in arrays)
+        values = *arrays, *call.results(arrays).values()
+        double = any(value.dtype in (np.float64, np.complex128) for value in values)
         if double and implementation == "native":
             raise TypeError(f"{self.name}: the native kernels take no float64")
         arrays = explicit.unify(call, arrays)

@@ -11,7 +11,6 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkernels._core import Checker
-from jaxkernels._core.checks import FLOAT_DTYPES
 
 _check = Checker("rope_table")
 _ORIGINAL = "original_max_position_embeddings"
@@ -125,8 +124,7 @@ def rope_table(
     pairs, odd = divmod(_check.integer("rotary_dim", rotary_dim), 2)
     _check.that(not odd, "rotary_dim", "be even", rotary_dim)
     length = _check.integer("max_positions", max_positions)
-    if np.dtype(dtype) not in FLOAT_DTYPES:
-        _check.fail("dtype", "be float32, bfloat16 or float16", np.dtype(dtype), TypeError)
+    dtype = _check.float_dtype("dtype", dtype)
     entries = {} if scaling is None else scaling
     if not isinstance(entries, Mapping):
         _check.fail("scaling", "be a dict or None", repr(scaling), TypeError)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -72,6 +73,9 @@ def rotation_arguments(
         "mrope_section": mrope_section,
         "mrope_interleaved": bool(mrope_interleaved),
     }
+
+
+dsv4_rotation = partial(rotation_arguments, interleaved=True, rotary_last=True)
 
 
 def weight_grad_scratch(

@@ -41,7 +41,7 @@ def write_kv(
 ) -> KVCache:
     """The cache with `k` and `v`, `[..., G, D]`, stored at `slots`.
 
-    A donated cache is updated in place. A write to a slot that is out of range, such as −1, is dropped.
+    A donated cache is updated in place. A write to a slot that is out of range is dropped.
     """
     check = Checker("write_kv")
     k = check.floats("k", k, min_rank=2)

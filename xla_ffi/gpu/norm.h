@@ -32,6 +32,15 @@ JK_DEVICE Floats<N> operator*(const Floats<N>& a, float b) {
   return a * Splat<N>(b);
 }
 
+// Ignores NaN, unless all are.
+template <int N>
+JK_DEVICE float LargestMagnitude(const Floats<N>& v) {
+  float largest = fabsf(v[0]);
+#pragma unroll
+  for (int i = 1; i < N; ++i) largest = fmaxf(largest, fabsf(v[i]));
+  return largest;
+}
+
 // weight + offset, or 1 without a weight.
 template <int N>
 JK_DEVICE Floats<N> Gain(AnyFloats weight, float offset, int64_t i) {

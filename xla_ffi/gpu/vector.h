@@ -97,4 +97,10 @@ bool Aligned(Pointers... pointers) {
   return (reinterpret_cast<uintptr_t>(pointers) | ...) % 16 == 0;
 }
 
+// For arrays whose rows are multiples of 16 bytes, so that every slice of them is aligned.
+template <typename... Pointers>
+void RequireAligned(Pointers... pointers) {
+  Require(Aligned(pointers...), "a buffer is not aligned to 16 bytes");
+}
+
 }  // namespace jk::gpu

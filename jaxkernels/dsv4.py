@@ -1,0 +1,6 @@
+"""DeepSeek-V4's ops. They rotate the last `R` elements of a head, in adjacent pairs."""
+
+from jaxkernels.ops.dsv4_cache import empty_cache, k_norm_rope_store, read_cache
+from jaxkernels.ops.dsv4_q import indexer_q, q_norm_rope
+
+__all__ = ["empty_cache", "indexer_q", "k_norm_rope_store", "q_norm_rope", "read_cache"]
