@@ -97,7 +97,7 @@ def measure(row: Row) -> Result:
     if timing.on_gpu():
         floor = size / timing.gpu_copy_bandwidth()
     else:
-        floor = timing.wall_seconds(timing.copier(size // 2))
+        floor = timing.cpu_copy_seconds(size)
     result = Result(
         row.name, clock(ours), {n: clock(run) for n, run in peers.items()}, floor, error
     )

@@ -63,13 +63,20 @@ def seconds(run: Callable[[], Any]) -> float:
     return sum(t for _, t in kernel_seconds(run)) if on_gpu() else wall_seconds(run)
 
 
-def copier(size: int) -> Repeated:
+def copier(size: int, pieces: int = 1) -> Repeated:
     """A kernel that reads `size` bytes and writes as many."""
-    words = jax.random.bits(jax.random.key(0), (max(size // 4, 1),))
-    return Repeated(jnp.invert, [words], None)
+    shape = (max(size // 4 // pieces, 1),)
+    words = [jax.random.bits(jax.random.key(i), shape) for i in range(pieces)]
+    return Repeated(lambda *words: [~piece for piece in words], words, None)
 
 
 @functools.cache
 def gpu_copy_bandwidth() -> float:
     """Bytes read and written each second by a 1 GiB copy."""
     return 2 * 2**30 / seconds(copier(2**30))
+
+
+def cpu_copy_seconds(size: int) -> float:
+    """The time to read and write `size` bytes in all. A large result costs page faults, which an
+    op with several smaller results may not pay, so this is the best of several ways to cut it."""
+    return min(wall_seconds(copier(size // 2, pieces)) for pieces in (1, 2, 4))

@@ -3,8 +3,10 @@
 import functools
 import importlib
 import os
+import pkgutil
 import platform
 import re
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -26,6 +28,11 @@ class Backend:
     loaded: bool
     detail: str
     ops: frozenset[str] = frozenset()
+
+
+# In a checkout, Python finds the sources first, but the compiled modules are in site-packages.
+_package = sys.modules["jaxkernels"]
+_package.__path__ = pkgutil.extend_path(_package.__path__, _package.__name__)
 
 
 def _import(module: str) -> ModuleType:

@@ -96,10 +96,10 @@ using IQ4_XS = BlockFormat<4, 0, Header::kSignedFactors,  0, 32, Levels::kIq4>;
 using MXFP4  = BlockFormat<4, 0, Header::kExponent,       0, 32, Levels::kFp4>;
 // clang-format on
 
-#define JK_BLOCK_FORMATS(X)                                                                   \
-  X(Q8_0)                                                                                     \
-  X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_NL) X(IQ4_XS) \
-      X(MXFP4)
+#define JK_BLOCK_FORMATS(X) \
+  X(Q8_0)                   \
+  X(Q4_0)                   \
+  X(Q4_1) X(Q5_0) X(Q5_1) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_NL) X(IQ4_XS) X(MXFP4)
 
 enum class QType {
 #define JK_ENUMERATOR(name) k##name,
