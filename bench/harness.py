@@ -71,6 +71,15 @@ class Row:
     wall_clock: bool = False  # on a GPU too
 
 
+@dataclass
+class SelfTimedRow:
+    """A row that is more than one compiled call, such as generation. `run` checks and times it."""
+
+    name: str
+    run: Callable[[], Result]
+    target: Target | None = None
+
+
 @jax.jit
 def _relative_error(actual: Any, expected: Any) -> jax.Array:
     def error(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -80,7 +89,13 @@ def _relative_error(actual: Any, expected: Any) -> jax.Array:
     return jnp.max(jnp.array(list(map(error, *map(jax.tree.leaves, (actual, expected))))))
 
 
-def measure(row: Row) -> Result:
+def measure(row: Row | SelfTimedRow) -> Result:
+    result = row.run() if isinstance(row, SelfTimedRow) else _measure_call(row)
+    result.target = row.target(result) if row.target else None
+    return result
+
+
+def _measure_call(row: Row) -> Result:
     args = row.arguments()
     ours = timing.Repeated(row.ours, args, row.donate)
     peers = {name: timing.Repeated(peer, args, row.donate) for name, peer in row.peers.items()}
@@ -98,8 +113,4 @@ def measure(row: Row) -> Result:
         floor = size / timing.gpu_copy_bandwidth()
     else:
         floor = timing.cpu_copy_seconds(size)
-    result = Result(
-        row.name, clock(ours), {n: clock(run) for n, run in peers.items()}, floor, error
-    )
-    result.target = row.target(result) if row.target else None
-    return result
+    return Result(row.name, clock(ours), {n: clock(run) for n, run in peers.items()}, floor, error)
