@@ -1,0 +1,53 @@
+"""What the NNX and Linen layers share."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def rms_norm_kernel_applies(layer: Any, x: jax.Array, mask: jax.Array | None) -> bool:
+    """Whether a Flax RMSNorm, as configured and called, computes what `rms_norm` does."""
+
+    def is_last(axes: Any) -> bool:
+        return np.ravel(axes).tolist() in ([-1], [x.ndim - 1])
+
+    applies = (
+        mask is None
+        and layer.axis_name is None
+        and is_last(layer.reduction_axes)
+        and is_last(layer.feature_axes)
+        and jnp.issubdtype(x.dtype, jnp.floating)
+    )
+    if not applies and layer.implementation == "native":
+        raise ValueError(
+            "RMSNorm: implementation='native' expects real input normalised over its last axis, "
+            "with no mask and no axis_name"
+        )
+    return applies
+
+
+def check_heads(num_heads: int, num_kv_heads: int, shards: int) -> None:
+    if min(num_heads, num_kv_heads) < 1 or num_heads % num_kv_heads:
+        raise ValueError(
+            f"Attention: num_kv_heads must divide num_heads, got {num_kv_heads} and {num_heads}"
+        )
+    if shards < 1 or num_kv_heads % shards:
+        raise ValueError(
+            f"Attention: shards must divide num_kv_heads, got {shards} and {num_kv_heads}"
+        )
+
+
+def default_positions(length: int, segment_ids: jax.Array | None, table: jax.Array) -> jax.Array:
+    """0, 1, 2 and so on, starting again wherever `segment_ids` changes."""
+    index = jnp.arange(length)
+    if segment_ids is None:
+        if length > table.shape[0]:
+            raise ValueError(
+                f"expected at most {table.shape[0]} tokens, the length of the RoPE table; "
+                f"got {length}"
+            )
+        return index
+    starts = jnp.where(segment_ids != jnp.roll(segment_ids, 1, axis=-1), index, 0)
+    return index - jax.lax.cummax(starts, axis=starts.ndim - 1)

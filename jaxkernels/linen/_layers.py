@@ -1,0 +1,193 @@
+"""The Linen counterparts of the NNX layers."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.linen.dtypes import canonicalize_dtype
+from flax.typing import Dtype, Initializer
+
+import jaxkernels as jk
+from jaxkernels import blocks
+from jaxkernels._core import Implementation
+from jaxkernels._flax import check_heads, default_positions, rms_norm_kernel_applies
+
+
+class RMSNorm(nn.RMSNorm):
+    """`flax.linen.RMSNorm`, with its arguments and parameters, on the `rms_norm` kernel.
+
+    A mask, an `axis_name` or axes other than the last are left to Flax's own code.
+    """
+
+    implementation: Implementation = None
+
+    @nn.compact
+    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        if not rms_norm_kernel_applies(self, x, mask):
+            return super().__call__(x, mask=mask)
+        scale = None
+        if self.use_scale:
+            scale = self.param("scale", self.scale_init, x.shape[-1:], self.param_dtype)
+        dtype = canonicalize_dtype(x, scale, dtype=self.dtype)
+        # Flax narrows the result, never the input.
+        wide = jnp.asarray(x, jnp.promote_types(x.dtype, dtype))
+        y = jk.rms_norm(wide, scale, eps=self.epsilon, implementation=self.implementation)
+        return y.astype(dtype)
+
+
+class RotaryEmbedding(nn.Module):
+    """A `rope_table`, in the "rope" collection. Make one, and pass it to every attention layer.
+
+    The last five options are those of `rope`.
+    """
+
+    rotary_dim: int
+    max_positions: int
+    base: float = 10000.0
+    scaling: Mapping[str, Any] | None = None
+    frequencies: Any = None
+    param_dtype: Dtype = jnp.float32
+    implementation: Implementation = None
+    interleaved: bool = False
+    rotary_last: bool = False
+    inverse: bool = False
+    mrope_section: tuple[int, int, int] | None = None
+    mrope_interleaved: bool = False
+
+    def setup(self) -> None:
+        make = functools.partial(
+            jk.rope_table,
+            self.rotary_dim,
+            self.max_positions,
+            base=self.base,
+            scaling=None if self.scaling is None else dict(self.scaling),
+            frequencies=self.frequencies,
+            dtype=self.param_dtype,
+        )
+        self.table = self.variable("rope", "table", make)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        names = ("interleaved", "rotary_last", "inverse", "mrope_section", "mrope_interleaved")
+        return {name: getattr(self, name) for name in names}
+
+    def __call__(
+        self, q: jax.Array, k: jax.Array | None, positions: jax.Array
+    ) -> tuple[jax.Array, jax.Array | None]:
+        return jk.rope(
+            q, k, positions, self.table.value, implementation=self.implementation, **self.options
+        )
+
+
+class Attention(nn.Module):
+    """Causal self-attention with RoPE, over two `nn.Dense` layers named "qkv" and "out".
+
+    With `pages`, it keeps `num_pages` pages of `page_size` tokens in the "cache" collection. For
+    tensor parallelism, `shard_axis` names a mesh axis and `shards` is its size.
+    """
+
+    num_heads: int
+    num_kv_heads: int | None = None
+    head_dim: int | None = None
+    qk_norm: bool = False
+    epsilon: float = 1e-6
+    qkv_bias: bool = False
+    out_bias: bool = False
+    scale: float | None = None
+    window: int | None = None
+    softcap: float | None = None
+    num_pages: int = 0
+    page_size: int = 16
+    cache_dtype: Dtype | None = None
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+    kernel_init: Initializer = nn.initializers.lecun_normal()
+    bias_init: Initializer = nn.initializers.zeros
+    shards: int = 1
+    shard_axis: str | None = None
+    implementation: Implementation = None
+
+    @nn.compact
+    def __call__(
+        self,
+        x: jax.Array,
+        rope: RotaryEmbedding,
+        positions: jax.Array | None = None,
+        *,
+        segment_ids: jax.Array | None = None,
+        pages: blocks.Pages | None = None,
+    ) -> jax.Array:
+        """`x` is `[..., T, features]`; with `pages` it is `[T, features]`, and fills the cache."""
+        features, heads, axis = x.shape[-1], self.num_heads, self.shard_axis
+        kv_heads = heads if self.num_kv_heads is None else self.num_kv_heads
+        check_heads(heads, kv_heads, self.shards)
+        head_dim = features // heads if self.head_dim is None else self.head_dim
+        x = jnp.asarray(
+            x, jnp.result_type(x, self.param_dtype) if self.dtype is None else self.dtype
+        )
+
+        qk_norm: Any = None
+        if self.qk_norm:
+            qk_norm = tuple(
+                self.param(name, nn.initializers.ones, (head_dim,), self.param_dtype)
+                for name in ("q_scale", "k_scale")
+            )
+        weights = blocks.AttentionWeights(
+            self._dense("qkv", (heads + 2 * kv_heads) * head_dim, self.qkv_bias, (None, axis)),
+            self._dense("out", features, self.out_bias, (axis, None)),
+            qk_norm,
+        )
+
+        cache: Any = None
+        if pages is not None:
+            if self.num_pages < 1 or positions is None:
+                raise ValueError("Attention: with pages, set num_pages, and pass positions")
+            shape = (self.num_pages, self.page_size, kv_heads, head_dim)
+            dtype = x.dtype if self.cache_dtype is None else self.cache_dtype
+            cache = self.variable("cache", "kv", jk.KVCache.zeros, *shape, dtype)
+        table = rope.table.value
+        if positions is None:
+            positions = default_positions(x.shape[-2], segment_ids, table)
+        y, filled = blocks.self_attention(
+            x,
+            weights,
+            positions,
+            table,
+            num_heads=heads,
+            num_kv_heads=kv_heads,
+            eps=self.epsilon,
+            scale=self.scale,
+            window=self.window,
+            softcap=self.softcap,
+            shards=self.shards,
+            segment_ids=segment_ids,
+            cache=None if cache is None else cache.value,
+            pages=pages,
+            implementation=self.implementation,
+            **rope.options,
+        )
+        if cache is not None and not self.is_initializing():
+            cache.value = filled
+        return y
+
+    @nn.nowrap
+    def _dense(
+        self, name: str, features: int, use_bias: bool, axes: tuple[str | None, str | None]
+    ) -> nn.Dense:
+        kernel_init, bias_init = self.kernel_init, self.bias_init
+        if any(axes):
+            kernel_init = nn.with_partitioning(kernel_init, axes)
+            bias_init = nn.with_partitioning(bias_init, axes[1:])
+        return nn.Dense(
+            features,
+            use_bias=use_bias,
+            dtype=self.dtype,
+            param_dtype=self.param_dtype,
+            precision=jax.lax.Precision.HIGHEST,
+            kernel_init=kernel_init,
+            bias_init=bias_init,
+            name=name,
+        )

@@ -1,0 +1,21 @@
+"""Flax NNX layers over the kernels."""
+
+from jaxkernels._extras import require as _require
+
+_require("jaxkernels.nnx", "flax", "flax")
+
+from jaxkernels.nnx._decoder import Attention, DecoderBlock, FeedForward  # noqa: E402
+from jaxkernels.nnx._layers import Linear, RMSNorm, RotaryEmbedding  # noqa: E402
+from jaxkernels.nnx._variables import PagedCache, QuantizedWeight, RopeTable  # noqa: E402
+
+__all__ = [
+    "Attention",
+    "DecoderBlock",
+    "FeedForward",
+    "Linear",
+    "PagedCache",
+    "QuantizedWeight",
+    "RMSNorm",
+    "RopeTable",
+    "RotaryEmbedding",
+]

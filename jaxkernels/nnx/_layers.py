@@ -1,0 +1,168 @@
+"""Layers of one op each."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Dtype, Initializer
+
+import jaxkernels as jk
+from jaxkernels import blocks
+from jaxkernels._core import Implementation
+from jaxkernels._flax import rms_norm_kernel_applies
+from jaxkernels.nnx._variables import RopeTable
+
+default_kernel_init = nnx.initializers.lecun_normal()
+
+
+class RMSNorm(nnx.RMSNorm):
+    """`flax.nnx.RMSNorm`, with its arguments and state, on the `rms_norm` kernel.
+
+    A mask, an `axis_name` or axes other than the last are left to Flax's own code.
+    """
+
+    def __init__(self, num_features: int, *, implementation: Implementation = None, **options: Any):
+        super().__init__(num_features, **options)
+        self.implementation = implementation
+
+    @property
+    def weight(self) -> jax.Array | None:
+        return None if self.scale is None else self.scale.get_value()
+
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        promoted, weight = self.promote_dtype((x, self.weight), dtype=self.dtype)
+        if not rms_norm_kernel_applies(self, promoted, mask):
+            return super().__call__(x, mask)
+        return jk.rms_norm(promoted, weight, eps=self.epsilon, implementation=self.implementation)
+
+
+class RotaryEmbedding(nnx.Module):
+    """A `rope_table`, and how to apply it. Make one, and pass it to every attention layer.
+
+    `rope_options` are those of `rope`: `interleaved`, `rotary_last`, `mrope_section` and so on.
+    """
+
+    def __init__(
+        self,
+        rotary_dim: int,
+        max_positions: int,
+        *,
+        base: float = 10000.0,
+        scaling: Mapping[str, Any] | None = None,
+        frequencies: Any = None,
+        param_dtype: Dtype = jnp.float32,
+        implementation: Implementation = None,
+        **rope_options: Any,
+    ):
+        self.table = RopeTable(
+            jk.rope_table(
+                rotary_dim,
+                max_positions,
+                base=base,
+                scaling=scaling,
+                frequencies=frequencies,
+                dtype=param_dtype,
+            )
+        )
+        self.implementation = implementation
+        # Static attributes must be hashable.
+        self.options: tuple[tuple[str, Any], ...] = tuple(
+            (name, tuple(value) if isinstance(value, list) else value)
+            for name, value in sorted(rope_options.items())
+        )
+
+    def __call__(
+        self, q: jax.Array, k: jax.Array | None, positions: jax.Array
+    ) -> tuple[jax.Array, jax.Array | None]:
+        table = self.table.get_value()
+        return jk.rope(
+            q, k, positions, table, implementation=self.implementation, **dict(self.options)
+        )
+
+
+class Linear(nnx.Module):
+    """`linear` as a layer. `weight` is `[out, in]`: an `nnx.Param`, or a `QuantizedWeight`.
+
+    `kernel_init` and `sharding` speak of Flax's `[in, out]` kernel, so Flax's initialisers and
+    `nnx.with_partitioning` mean what they do in `nnx.Linear`. `shards` is how a tuple of weights
+    is packed.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        use_bias: bool = False,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        kernel_init: Initializer = default_kernel_init,
+        bias_init: Initializer = nnx.initializers.zeros,
+        sharding: tuple[str | None, str | None] = (None, None),
+        shards: int = 1,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+    ):
+        self.in_features = in_features
+        self.out_features = out_features
+        self.dtype = dtype
+        self.shards = shards
+        self.implementation = implementation
+
+        kernel = kernel_init(rngs.params(), (in_features, out_features), param_dtype)
+        self.weight: nnx.Variable = sharded_param(_transposed(kernel), sharding[::-1])
+        self.bias: nnx.Variable | None = nnx.data(None)
+        if use_bias:
+            self.bias = sharded_param(
+                bias_init(rngs.params(), (out_features,), param_dtype), sharding[1:]
+            )
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        weights, dtype = _weights(self), self.dtype
+        if dtype is None:
+            dtype = (
+                jnp.result_type(x, weights.weight)
+                if isinstance(self.weight, nnx.Param)
+                else x.dtype
+            )
+        return blocks.project(
+            x.astype(dtype), weights, shards=self.shards, implementation=self.implementation
+        )
+
+
+def _weights(layer: Linear) -> blocks.Linear:
+    bias = None if layer.bias is None else layer.bias.get_value()
+    return blocks.Linear(layer.weight.get_value(), bias)
+
+
+def as_projection(layer: Any) -> blocks.Projection:
+    """A plain `Linear` becomes its weights, so that a block can fuse what follows it."""
+    if type(layer) is nnx.LoRA and layer.base_module is not None:
+        return functools.partial(_adapted, layer)
+    return _weights(layer) if type(layer) is Linear else layer
+
+
+def _adapted(lora: Any, x: jax.Array) -> jax.Array:
+    if jax.typeof(x).sharding.spec[-1] is None:
+        return lora(x)
+    # On an Explicit mesh, LoRA's own `x @ a` refuses to sum over a split axis.
+    factors = (lora.lora_a.get_value(), lora.lora_b.get_value())
+    x, a, b = lora.promote_dtype((x, *factors), dtype=lora.dtype)
+    return lora.base_module(x) + jk.linear(x, a.T, implementation="reference") @ b
+
+
+def sharded_param(value: Any, axes: tuple[str | None, ...]) -> nnx.Param:
+    return nnx.Param(value, out_sharding=axes) if any(axes) else nnx.Param(value)
+
+
+def _transposed(kernel: Any) -> Any:
+    if not isinstance(kernel, nnx.VariableMetadata):
+        return kernel.T
+    metadata = dict(kernel.metadata)
+    if axes := metadata.get("out_sharding"):
+        metadata["out_sharding"] = (*axes, None)[1::-1]
+    return dataclasses.replace(kernel, raw_value=kernel.raw_value.T, metadata=metadata)
