@@ -1,0 +1,169 @@
+"""The compiled programs of generation. All of a step, the stop test included, is on the device."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+import jaxkernels as jk
+from jaxkernels import blocks
+from jaxkernels.models._decoder import Decoder
+from jaxkernels.nnx import PagedCache
+
+PAGE_SIZE = 16
+NO_TOKEN = -1
+
+
+class Sampling(NamedTuple):
+    seed: Any
+    temperature: Any
+    top_k: Any
+    top_p: Any
+    min_p: Any
+
+
+class Request(NamedTuple):
+    """What stays the same while a batch of S sequences is generated."""
+
+    block_tables: Any  # [S, pages]; a sequence's pages are consecutive
+    max_lengths: Any  # [S], prompt included
+    stop_ids: Any  # padded with NO_TOKEN
+    sampling: Sampling | None  # None is greedy
+
+
+class State(NamedTuple):
+    """What each step replaces. It is donated, so the caches are updated in place."""
+
+    caches: list[jk.KVCache]
+    tokens: Any  # [S]: the newest, which is not yet in the cache
+    positions: Any  # [S]: of the newest
+    active: Any  # [S]
+    count: Any  # decode steps so far
+
+
+class Chunk(NamedTuple):
+    """A run of the prompts' tokens, laid end to end and padded to a bucket."""
+
+    tokens: Any
+    positions: Any
+    slots: Any
+    query_starts: Any
+    context_lens: Any
+    completes: Any  # [S]: whether the prompt's last token is here
+
+
+class Steps:
+    """`start`, `prefill` and `decode`, jitted for one structure of model.
+
+    They take the weights as a flat list, since walking an NNX graph costs more than a step.
+    """
+
+    def __init__(self, graph: Any, tree: Any, replicated: Sharding, by_head: Sharding):
+        self._graph, self._tree = graph, tree
+        self.replicated = replicated
+        self.mesh: Any = replicated.mesh if isinstance(replicated, NamedSharding) else None
+        self.platform: str = next(iter(replicated.device_set)).platform  # type: ignore[attr-defined]
+        # Fixed, so that a program's results are exactly what it was compiled to take.
+        state = State(by_head, *[replicated] * 4)  # type: ignore[arg-type, call-arg]
+        self.start = jax.jit(_start, static_argnums=range(6), out_shardings=state)
+        self.prefill = jax.jit(self._prefill, donate_argnums=1, out_shardings=(state, replicated))
+        self.decode = jax.jit(self._decode, donate_argnums=1, out_shardings=(state, replicated))
+
+    def put(self, tree: Any) -> Any:
+        """Host values, which every process holds, on the model's devices."""
+        return jax.tree.map(
+            lambda leaf: jax.make_array_from_callback(
+                np.shape(leaf), self.replicated, np.asarray(leaf).__getitem__
+            ),
+            tree,
+        )
+
+    def _prefill(
+        self, weights: list[jax.Array], state: State, request: Request, chunk: Chunk
+    ) -> tuple[State, jax.Array]:
+        """Returns the first new token of each prompt that is complete so far."""
+        pages = blocks.Pages(
+            chunk.slots, request.block_tables, chunk.context_lens, chunk.query_starts
+        )
+        caches, drawn = self._draw(weights, state, request, chunk.tokens, chunk.positions, pages)
+        tokens = jnp.where(chunk.completes, drawn, state.tokens)
+        positions = jnp.where(chunk.completes, chunk.context_lens, state.positions)
+        active = _continues(request, tokens, positions)
+        return State(caches, tokens, positions, active, state.count), tokens
+
+    def _decode(
+        self, weights: list[jax.Array], state: State, request: Request
+    ) -> tuple[State, jax.Array]:
+        """Returns each sequence's next token, or NO_TOKEN if it has ended."""
+        slots = request.block_tables[:, 0] * PAGE_SIZE + state.positions
+        pages = blocks.Pages(
+            jnp.where(state.active, slots, -1),
+            request.block_tables,
+            jnp.where(state.active, state.positions + 1, 0),
+        )
+        state = state._replace(count=state.count + 1)
+        caches, tokens = self._draw(weights, state, request, state.tokens, state.positions, pages)
+        positions = state.positions + state.active
+        active = state.active & _continues(request, tokens, positions)
+        emitted = jnp.where(state.active, tokens, NO_TOKEN)
+        return State(caches, tokens, positions, active, state.count), emitted
+
+    def _draw(
+        self,
+        weights: list[jax.Array],
+        state: State,
+        request: Request,
+        tokens: jax.Array,
+        positions: jax.Array,
+        pages: blocks.Pages,
+    ) -> tuple[list[jk.KVCache], jax.Array]:
+        model = nnx.merge(self._graph, self._tree.unflatten(weights))
+        for layer, cache in zip(model.layers, state.caches, strict=True):
+            layer.attention.cache = PagedCache(cache)
+        logits = model.step(tokens, positions, pages)
+        caches = [layer.attention.cache.get_value() for layer in model.layers]
+
+        if self.mesh is not None and self.mesh.auto_axes:
+            logits = jax.lax.with_sharding_constraint(logits, self.replicated)
+        if request.sampling is None:
+            return caches, jk.argmax(logits, implementation=model.implementation)
+        options = request.sampling._asdict()
+        key = jax.random.fold_in(jax.random.key(options.pop("seed")), state.count)
+        return caches, jk.sample(key, logits, implementation=model.implementation, **options)
+
+
+def _start(
+    sequences: int, layers: int, pages: int, kv_heads: int, head_dim: int, dtype: Any
+) -> State:
+    caches = [jk.KVCache.zeros(pages, PAGE_SIZE, kv_heads, head_dim, dtype) for _ in range(layers)]
+    zeros = jnp.zeros(sequences, jnp.int32)
+    return State(caches, zeros, zeros, jnp.zeros(sequences, bool), jnp.int32(0))
+
+
+def _continues(request: Request, tokens: jax.Array, positions: jax.Array) -> jax.Array:
+    stopped = jnp.any(tokens[:, None] == request.stop_ids, axis=1)
+    return ~stopped & (positions + 1 < request.max_lengths)
+
+
+_cached_steps = functools.lru_cache(maxsize=16)(Steps)
+
+
+def steps_for(model: Decoder) -> tuple[Steps, list[jax.Array]]:
+    """The model's programs, and its weights as they take them. No weight is copied."""
+    graph, variables = nnx.split(model)
+    leaves, tree = jax.tree.flatten(variables)
+    weights = [leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf) for leaf in leaves]
+    meshes = (w.sharding.mesh for w in weights if isinstance(w.sharding, NamedSharding))
+    mesh = next(meshes, None)
+    if mesh is None:
+        device = SingleDeviceSharding(next(iter(weights[0].devices())))
+        return _cached_steps(graph, tree, device, device), weights
+    replicated = NamedSharding(mesh, PartitionSpec())
+    by_head = NamedSharding(mesh, PartitionSpec(model.shard_axis))
+    steps = _cached_steps(graph, tree, replicated, by_head)
+    # Adapters made outside the mesh would otherwise be sent to it at every step.
+    return steps, [w if isinstance(w.sharding, NamedSharding) else steps.put(w) for w in weights]
