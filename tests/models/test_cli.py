@@ -1,0 +1,113 @@
+"""The `jaxkernels` command."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import pytest
+
+import jaxkernels
+from jaxkernels import _demo, cli, models
+from tests.models.model_files import DATA, edited_copy, read_folder, tiny, write_gguf
+
+MODEL = ["--model", str(DATA / "qwen3"), "--dtype", "float32"]
+# python -m jaxkernels, but not inheriting the ignored SIGINT of a test run in the background.
+RUN_MODULE = (
+    "import runpy, signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
+    "runpy.run_module('jaxkernels', run_name='__main__')"
+)
+
+
+@pytest.fixture(autouse=True)
+def keep_this_process_uncached(monkeypatch):
+    monkeypatch.setattr(cli, "_keep_compiled_programs", lambda: None)
+
+
+def expected_text(encode, count):
+    tokenizer = models.load_tokenizer(DATA / "qwen3")
+    (ids,) = models.generate(tiny("qwen3"), [encode(tokenizer)], max_new_tokens=count)
+    return tokenizer.decode(ids) + "\n"
+
+
+def test_info(capsys):
+    assert cli.main(["info"]) == 0
+    out = capsys.readouterr().out
+    assert re.search(r"^cpu: loaded \((baseline|avx2|avx512|neon)\)", out, re.M)
+    assert re.search(r"^rocm: (loaded|not loaded \(.+\))", out, re.M)
+
+
+def test_generate_applies_the_chat_template_unless_raw(capsys):
+    assert cli.main(["generate", *MODEL, "--max-new-tokens", "12", "日本"]) == 0
+    out, err = capsys.readouterr()
+    assert out == expected_text(lambda t: t.chat([{"role": "user", "content": "日本"}]), 12)
+    assert re.search(r"12 new.* tokens/s\n$", err)
+    assert cli.main(["generate", *MODEL, "--max-new-tokens", "12", "--raw", "The"]) == 0
+    assert capsys.readouterr().out == expected_text(lambda t: t.encode("The"), 12)
+
+
+def test_a_gguf_file_with_another_tokenizer_quantised_on_loading(tmp_path, capsys):
+    write_gguf(tmp_path / "m.gguf", *read_folder(DATA / "qwen3"))
+    command = ["generate", "--model", str(tmp_path / "m.gguf"), "--quantize", "q8_0", "the " * 80]
+    assert cli.main(command) == 1
+    assert "--tokenizer" in capsys.readouterr().err
+    assert cli.main([*command, "--raw", "--tokenizer", str(DATA / "qwen3")]) == 0
+    assert "context of 256 tokens is full" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--raw", ""], "is empty"),
+        (["x" * 300], "context of 256"),
+        (["--top-p", "2", "x"], "top_p"),
+        (["--raw", "--system", "y", "x"], "--system"),
+        (["--model", "./nowhere", "x"], "no such folder"),
+    ],
+)
+def test_an_error_is_one_line(capsys, arguments, message):
+    assert cli.main(["generate", *MODEL, *arguments]) == 1
+    out, err = capsys.readouterr()
+    assert not out
+    assert re.fullmatch(f"jaxkernels: error: .*{message}.*\n", err)
+
+
+def test_the_demo_runs_without_the_hub(capsys, monkeypatch):
+    def offline(*args, **options):
+        raise ConnectionError("no network")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    monkeypatch.setattr(_demo, "_WIDTH", 256)
+    monkeypatch.setattr(_demo, "_HEAD_DIM", 16)
+    monkeypatch.setattr(_demo, "_VOCAB", 1000)
+    assert cli.main(["demo"]) == 0
+    out = capsys.readouterr().out
+    errors = [float(error) for error in re.findall(r"x +(\de[-+]\d+)$", out, re.M)]
+    assert len(errors) == 11
+    assert max(errors) <= 2e-2
+    assert "--model FOLDER" in out
+
+
+@pytest.mark.parametrize(("event", "status"), [("closed pipe", 141), ("interrupt", 130)])
+def test_ending_early_is_quiet(tmp_path, event, status):
+    folder = edited_copy("qwen3", tmp_path, max_position_embeddings=2**16, eos_token_id=None)
+    (folder / "generation_config.json").unlink()
+    arguments = ["generate", "--model", folder, "--max-new-tokens", "60000", "--temperature", "9"]
+    with subprocess.Popen(
+        [sys.executable, "-c", RUN_MODULE, *arguments, "x"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        cwd=Path(jaxkernels.__file__).parents[1],
+        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"},
+    ) as process:
+        assert process.stdout.read(20)
+        if event == "interrupt":
+            process.send_signal(signal.SIGINT)
+        else:
+            process.stdout.close()
+        assert process.wait(timeout=120) == status
+        assert b"Error" not in (err := process.stderr.read()) and b"Traceback" not in err
+    assert any((tmp_path / "jaxkernels").iterdir())

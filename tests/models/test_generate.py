@@ -1,0 +1,168 @@
+"""Paged, batched generation."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxkernels import blocks, models
+from jaxkernels.models import _steps
+from tests.models.model_files import DATA, SMOLLM2, edited_copy, recorded, smollm2_folder, tiny
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
+def test_greedy_ids_equal_transformers(name):
+    expected = recorded(name)
+    ids = models.generate(tiny(name), expected["prompts"], max_new_tokens=20, stop_ids=())
+    assert ids == expected["greedy"]
+
+
+def test_smollm2_greedy_ids_equal_transformers():
+    smollm2_folder()
+    expected = json.loads((DATA / "smollm2.json").read_text())
+    model = models.load(SMOLLM2, dtype=jnp.float32)
+    assert models.generate(model, expected["prompts"], max_new_tokens=24) == expected["greedy"]
+
+
+def test_prompts_that_span_chunks_equal_the_forward_pass():
+    model = models.load(DATA / "qwen3", dtype="float32", max_positions=2400)
+    rng = np.random.default_rng(0)
+    prompts = [rng.integers(0, 320, length).tolist() for length in (500, 12, 1600, 3)]
+    outputs = models.generate(model, prompts, max_new_tokens=4, stop_ids=())
+    rows = [prompt + output for prompt, output in zip(prompts, outputs, strict=True)]
+    segments = np.repeat(np.arange(4), [len(row) for row in rows])
+    best = jax.jit(lambda model: model(np.concatenate(rows), None, segments).argmax(-1))(model)
+    assert [np.asarray(best)[segments == i][-5:-1].tolist() for i in range(4)] == outputs
+
+
+def test_a_stop_token_ends_its_own_sequence_and_is_included():
+    expected = recorded("qwen3")
+    stops = [expected["greedy"][1][0], expected["greedy"][2][3]]
+    ids = models.generate(tiny("qwen3"), expected["prompts"], max_new_tokens=20, stop_ids=stops)
+    assert ids == [expected["greedy"][0], expected["greedy"][1][:1], expected["greedy"][2][:4]]
+
+
+def test_the_default_stop_ids_are_the_models(tmp_path):
+    expected = recorded("qwen3")
+    folder = edited_copy("qwen3", tmp_path)
+    (folder / "generation_config.json").write_text(
+        f'{{"eos_token_id": {expected["greedy"][1][2]}}}'
+    )
+    model = models.load(folder, dtype="float32")
+    assert models.generate(model, expected["prompts"][1:2], max_new_tokens=9) == [
+        expected["greedy"][1][:3]
+    ]
+
+
+def test_generation_ends_with_the_context():
+    prompts = [[5] * 255, [6] * 250, [7]]
+    ids = models.generate(tiny("qwen3"), prompts, max_new_tokens=10**12, stop_ids=())
+    assert [len(row) for row in ids] == [1, 6, 255]
+
+
+def test_nothing_to_do():
+    assert models.generate(tiny("qwen3"), [], max_new_tokens=4) == []
+    assert models.generate(tiny("qwen3"), [[1], [2]], max_new_tokens=0) == [[], []]
+
+
+def test_sampling_follows_the_seed_and_the_models_distribution():
+    model, prompt = tiny("qwen3"), recorded("qwen3")["tokens"][0, :2].tolist()
+
+    def draw(**options):
+        return models.generate(model, [prompt] * 256, max_new_tokens=3, stop_ids=(), **options)
+
+    drawn = draw(temperature=0.7, top_k=4, seed=1)
+    assert drawn == draw(temperature=0.7, top_k=4, seed=1) != draw(temperature=0.7, top_k=4, seed=2)
+    logits = recorded("qwen3")["logits"][0, 1]
+    top = np.argsort(logits)[-4:]
+    odds = np.exp(logits[top] / 0.7)
+    counts = np.bincount([row[0] for row in drawn], minlength=320)[top]
+    assert counts.sum() == 256
+    np.testing.assert_allclose(counts / 256, odds / odds.sum(), atol=0.1)
+    assert {row[0] for row in draw(temperature=5.0, min_p=1.0)} == {top[-1]}
+    # One key reused at every step would draw the same id each time from so flat a distribution.
+    assert sum(row[1] == row[2] or row[0] == row[1] for row in draw(temperature=1e4)) < 16
+
+
+def test_new_prompts_and_options_compile_nothing():
+    model = tiny("qwen3")
+    models.generate(model, [[1] * 17], max_new_tokens=4, temperature=1.0)
+    compiled = []
+
+    def listener(event, duration, **_):
+        compiled.append(event) if "backend_compile" in event else None
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        models.generate(
+            model, [[2] * 30], max_new_tokens=40, temperature=0.5, top_k=3, stop_ids=[9]
+        )
+        assert not compiled
+        models.generate(model, [[2] * 100], max_new_tokens=1, temperature=0.5)
+        assert len(compiled) == 1
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_caches_are_updated_in_place(dtype):
+    steps, weights = _steps.steps_for(models.load(DATA / "qwen3", dtype=dtype))
+    state = steps.start(2, 2, 4096, 4, 16, jnp.dtype(dtype))
+    pair, rows = np.zeros(2, np.int32), np.zeros(16, np.int32)
+    request = _steps.Request(np.zeros((2, 4), np.int32), pair, pair, None)
+    chunk = _steps.Chunk(rows, rows, rows, np.zeros(3, np.int32), pair, pair > 0)
+    one_array = state.caches[0].k.nbytes
+    for program, extra in ((steps.decode, ()), (steps.prefill, (chunk,))):
+        memory = program.lower(weights, state, request, *extra).compile().memory_analysis()
+        assert memory.alias_size_in_bytes >= 4 * one_array
+        # A GPU's GEMMs take a workspace whatever the cache's size.
+        small = steps.start(2, 2, 8, 4, 16, jnp.dtype(dtype))
+        baseline = program.lower(weights, small, request, *extra).compile().memory_analysis()
+        assert memory.temp_size_in_bytes - baseline.temp_size_in_bytes < one_array / 4
+
+
+def test_generate_leaves_the_model_as_it_was():
+    model = tiny("qwen3")
+    before = jax.tree.structure(model)
+    models.generate(model, [[1]], max_new_tokens=2)
+    assert jax.tree.structure(model) == before
+    assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(model))
+
+
+@pytest.mark.parametrize(("cache_dtype", "tolerance"), [(None, 1e-4), (jnp.float8_e4m3fn, 0.6)])
+def test_stepping_by_hand_gives_the_recorded_logits(cache_dtype, tolerance):
+    model, expected = nnx.clone(tiny("qwen3")), recorded("qwen3")
+    model.init_cache(4, 8, cache_dtype)
+    step = nnx.jit(models.Decoder.step)
+    tokens, table = expected["tokens"][0], np.array([[2, 0, 3]])
+    slots = (table[0, :, None] * 8 + np.arange(8)).ravel()
+    prefill = blocks.Pages(slots[:19], table, np.array([19]), np.array([0, 19]))
+    decode = blocks.Pages(slots[19:20], table, np.array([20]))
+    logits = [
+        step(model, tokens[:19], np.arange(19), prefill)[0],
+        step(model, tokens[19:], np.array([19]), decode)[0],
+    ]
+    np.testing.assert_allclose(logits, expected["logits"][0, 18:], atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "kind", "message"),
+    [
+        ([[1], []], {}, ValueError, "prompt 1 is empty"),
+        ([[1] * 256], {}, ValueError, "256 tokens.*context of 256"),
+        ([[1, 320]], {}, ValueError, "id 320"),
+        ([[-1]], {}, ValueError, "id -1"),
+        ([1, 2], {}, TypeError, "list of lists"),
+        (["text"], {}, TypeError, "list of lists"),
+        ([[1.5]], {}, TypeError, "list of lists"),
+        ([[1]], {"max_new_tokens": -1}, ValueError, "max_new_tokens"),
+        ([[1]], {"temperature": -1.0}, ValueError, "temperature"),
+        ([[1]], {"temperature": 1.0, "top_p": 1.5}, ValueError, "top_p"),
+    ],
+)
+def test_bad_arguments(prompts, options, kind, message):
+    with pytest.raises(kind, match=message):
+        models.generate(tiny("qwen3"), prompts, **{"max_new_tokens": 1, **options})

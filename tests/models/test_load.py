@@ -1,0 +1,195 @@
+"""Models from safetensors, against logits recorded from transformers."""
+
+import json
+
+import gguf
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxkernels import models
+from tests.models.model_files import (
+    DATA,
+    edited_copy,
+    oracle_logits,
+    random_model,
+    read_folder,
+    recorded,
+    relative_error,
+    tiny,
+    write_folder,
+)
+
+forward = jax.jit(lambda model, *args, **options: model(*args, **options))
+
+
+@pytest.mark.parametrize("name", ["llama", "llama-biased", "qwen2", "qwen3"])
+def test_logits_equal_transformers(name):
+    expected = recorded(name)
+    logits = forward(tiny(name), expected["tokens"])
+    np.testing.assert_allclose(logits, expected["logits"], atol=1e-4)
+
+
+def test_reference_logits_equal_transformers():
+    model = models.load(DATA / "qwen3", dtype=jnp.float32, implementation="reference")
+    expected = recorded("qwen3")
+    np.testing.assert_allclose(forward(model, expected["tokens"]), expected["logits"], atol=1e-4)
+
+
+def test_the_default_type_is_the_checkpoints_and_logits_are_float32():
+    model, expected = models.load(DATA / "qwen3"), recorded("qwen3")
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(nnx.state(model, nnx.Param))} == {
+        "bfloat16"
+    }
+    logits = model(expected["tokens"].tolist())
+    assert logits.dtype == jnp.float32
+    assert relative_error(logits, expected["logits"]) < 0.04
+
+
+def test_the_oracle_equals_transformers():
+    expected = recorded("llama-biased")
+    logits = oracle_logits(*read_folder(DATA / "llama-biased"), expected["tokens"][0])
+    np.testing.assert_allclose(logits, expected["logits"][0], atol=1e-4)
+
+
+def test_the_width_need_not_be_heads_times_head_size(tmp_path):
+    files = random_model("qwen3", width=1024, hidden=64, heads=16, kv_heads=8, head_dim=128)
+    tokens = np.arange(9)
+    logits = forward(models.load(write_folder(tmp_path, *files)), tokens[None])
+    assert relative_error(logits[0], oracle_logits(*files, tokens)) < 2e-5
+
+
+def test_padded_and_packed_batches_equal_each_sequence_alone():
+    expected = recorded("qwen2")
+    (a, b), (a_logits, b_logits) = expected["tokens"], expected["logits"]
+    tokens = np.array([[*a[:7], *b[:13]], [0] * 5 + [*b[:15]], [*a[:12]] + [0] * 8])
+    segments = np.array([[1] * 7 + [2] * 13, [0] * 5 + [1] * 15, [1] * 12 + [0] * 8])
+    logits = forward(tiny("qwen2"), tokens, segment_ids=segments)
+    np.testing.assert_allclose(logits[0], np.concatenate([a_logits[:7], b_logits[:13]]), atol=1e-4)
+    np.testing.assert_allclose(logits[1, 5:], b_logits[:15], atol=1e-4)
+    np.testing.assert_allclose(logits[2, :12], a_logits[:12], atol=1e-4)
+
+
+def test_max_positions_limits_each_segment_not_the_row():
+    model, expected = (
+        models.load(DATA / "llama", dtype="float32", max_positions=20),
+        recorded("llama"),
+    )
+    packed = expected["tokens"].reshape(1, 40)
+    logits = forward(model, packed, segment_ids=np.arange(40)[None] // 20)
+    np.testing.assert_allclose(logits.reshape(2, 20, -1), expected["logits"], atol=1e-4)
+    with pytest.raises(ValueError, match="at most 20 tokens"):
+        model(packed)
+
+
+@pytest.mark.parametrize(("quantize", "bits"), [("q8_0", 8.5), ("Q4_0", 4.5)])
+def test_quantize_on_loading(quantize, bits):
+    config, weights = read_folder(DATA / "llama-biased")
+    for name, weight in weights.items():
+        if weight.ndim == 2:
+            qtype = gguf.GGMLQuantizationType["Q8_0" if "embed" in name else quantize.upper()]
+            weights[name] = gguf.quants.dequantize(gguf.quants.quantize(weight, qtype), qtype)
+    model = models.load(DATA / "llama-biased", quantize=quantize, dtype="float32")
+    tokens = recorded("llama-biased")["tokens"][0]
+    assert relative_error(forward(model, tokens), oracle_logits(config, weights, tokens)) < 0.04
+    assert model.layers[0].feed_forward.down.weight.get_value().nbytes == 64 * 128 * bits / 8
+
+
+def test_old_spellings_with_a_bom_and_crlf_load_the_same(tmp_path):
+    rope = read_folder(DATA / "llama")[0]["rope_parameters"]
+    folder = edited_copy(
+        "llama",
+        tmp_path,
+        drop=("rope_parameters", "dtype", "head_dim", "mlp_bias", "hidden_act", "architectures"),
+        rope_theta=int(rope.pop("rope_theta")),
+        rope_scaling={"type": rope.pop("rope_type"), **rope},
+        torch_dtype="bfloat16",
+        tie_word_embeddings=None,
+    )
+    text = json.dumps(json.loads((folder / "config.json").read_text()), indent=2)
+    (folder / "config.json").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    (folder / "generation_config.json").unlink()
+    assert models.load(folder).config == tiny("llama").config
+
+
+def test_windows_come_from_either_spelling(tmp_path):
+    old = edited_copy("qwen2", tmp_path / "old", drop=["layer_types"])
+    off = edited_copy("qwen2", tmp_path / "off", drop=["layer_types"], use_sliding_window=False)
+    assert models.load(old).config.windows == tiny("qwen2").config.windows == (None, 8)
+    assert models.load(off).config.windows is None
+
+
+def test_end_tokens_come_from_the_generation_config(tmp_path):
+    folder = edited_copy("qwen2", tmp_path)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
+    assert models.load(folder).config.stop_ids == (7, 9)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gemma"}, "model_type = 'gemma' is not supported"),
+        ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config = .* is not supported"),
+        ({"attention_dropout": 0.1}, "attention_dropout"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"sliding_window": 4}, "sliding_window"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types"),
+        ({"rope_scaling": {"rope_type": "novel"}}, "rope_type = 'novel' is not supported"),
+        ({"rope_scaling": {"type": "linear", "factor": 2, "alpha": 3}}, "alpha = 3"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": "64"}, "hidden_size must be of type int"),
+        ({"num_attention_heads": 0}, "num_attention_heads must be positive"),
+        ({"intermediate_size": 2**40}, r"gate_proj.weight has shape \(128, 64\)"),
+        ({"num_hidden_layers": 10**12}, "model.layers.2.input_layernorm.weight is missing"),
+        ({"num_hidden_layers": 1}, "model.layers.1.* is not part of a supported model"),
+    ],
+)
+def test_a_setting_is_refused_by_name(tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        models.load(edited_copy("llama", tmp_path, **changes))
+
+
+def test_damaged_folders(tmp_path):
+    folder = edited_copy("llama", tmp_path)
+    shard, index = (
+        folder / "model-00002-of-00002.safetensors",
+        folder / "model.safetensors.index.json",
+    )
+
+    def fails(kind, message):
+        with pytest.raises(kind, match=message) as raised:
+            models.load(folder)
+        assert "\n" not in str(raised.value)
+
+    shard.write_bytes(shard.read_bytes()[:-10])
+    fails(ValueError, f"{shard.name}: truncated or corrupt")
+    shard.unlink()
+    fails(FileNotFoundError, f"shard {shard.name} is missing")
+    index.write_text('{"weight_map": {"a": "../other.safetensors"}}')
+    fails(ValueError, "outside the model's folder")
+    index.rename(folder / "pytorch_model.bin")
+    fails(FileNotFoundError, "pickled weights are never read")
+    (folder / "config.json").write_text("{")
+    fails(ValueError, "config.json: not valid JSON")
+    (folder / "config.json").unlink()
+    fails(FileNotFoundError, "config.json is missing")
+    folder = str(tmp_path / "nowhere")
+    fails(FileNotFoundError, "no such folder or file")
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [
+        ({"dtype": jnp.int8}, TypeError),
+        ({"implementation": "fast"}, ValueError),
+        ({"quantize": "q3_k"}, ValueError),
+        ({"max_positions": 0}, ValueError),
+        ({"shard_axis": "model"}, ValueError),
+    ],
+)
+def test_bad_arguments(options, kind):
+    with pytest.raises(kind, match=f"load: {next(iter(options))}"):
+        models.load(DATA / "llama", **options)
