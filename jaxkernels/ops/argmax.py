@@ -10,14 +10,15 @@ from jax.typing import ArrayLike
 from jaxkernels._core import Checker, Implementation, Op, Shaped, like, public
 from jaxkernels.reference import argmax as reference
 
-_PIECE = 4096  # kArgmaxPiece
-
 
 def _scratch(backend: str, x: Shaped) -> Any:
     """The best value and its place in each piece of a wide row."""
-    pieces = -(-x.shape[-1] // _PIECE)
-    shape = (math.prod(x.shape[:-1]), pieces, 2)
-    return {"partials": jax.ShapeDtypeStruct(shape, jnp.uint32)} if pieces > 1 else {}
+    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
+    shortest, enough = (65536, 64) if backend == "cpu" else (1024, 4096)
+    pieces = min(width // shortest, enough // rows, 256)
+    if pieces < 2 or width <= 16384:  # Then a second launch costs more than it saves.
+        return {}
+    return {"partials": jax.ShapeDtypeStruct((rows, pieces, 2), jnp.uint32)}
 
 
 _ARGMAX = Op(

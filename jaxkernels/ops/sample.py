@@ -9,12 +9,21 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkernels._core import Checker, Implementation, Op, like, public
+from jaxkernels._core import Checker, Implementation, Op, Shaped, like, public
 from jaxkernels.ops.argmax import argmax, choices
 from jaxkernels.reference import sample as reference
 
 # Each option's value when it is off, and its largest value.
 _OPTIONS = {"temperature": (1, math.inf), "top_k": (0, math.inf), "top_p": (1, 1), "min_p": (0, 1)}
+
+
+def _scratch(backend: str, logits: Shaped, **_: Any) -> Any:
+    """On a GPU, a wide row's histograms, then room to list some of its tokens at 8 bytes each."""
+    rows, width = math.prod(logits.shape[:-1]), logits.shape[-1]
+    if backend == "cpu" or width <= 4096:
+        return {}
+    return {"scratch": jax.ShapeDtypeStruct((rows, 20480 + 8 * (width // 16)), jnp.uint8)}
+
 
 _SAMPLE = Op(
     "sample",
@@ -22,6 +31,7 @@ _SAMPLE = Op(
     results={"ids": "..."},
     shapes=lambda logits, **_: {"ids": like(logits, shape=logits.shape[:-1], dtype=jnp.int32)},
     reference=reference.sample,
+    scratch=_scratch,
 )
 
 

@@ -3,7 +3,7 @@
 set(kernels ${gpu_sources})
 list(FILTER kernels EXCLUDE REGEX "/gpu/device\\.cu$")
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
-  "-O1;-fno-strict-aliasing;-fsanitize=alignment,bounds;-Wno-unknown-pragmas;-Wno-maybe-uninitialized")
+  "-O1;-fno-strict-aliasing;-fsanitize=alignment,bounds;-Wno-unknown-pragmas;-Wno-maybe-uninitialized;-Wno-sign-compare")
 include_directories(..)
 
 add_library(emulator OBJECT fibers.cc matrix.cc)

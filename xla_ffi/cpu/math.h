@@ -28,6 +28,24 @@ JK_INLINE float Largest(Floats v) {
   return Reduce(v, [](Floats a, Floats b) JK_LAMBDA { return Larger(a, b); });
 }
 
+// Whether a comparison holds in any lane.
+JK_INLINE bool AnyLane(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(mask));
+#else
+  using Pair = uint64_t __attribute__((vector_size(16)));
+  return Pair(mask)[0] | Pair(mask)[1];
+#endif
+}
+
+// The lanes of v that ForVectors counts, and `filler` in the others.
+JK_INLINE Floats Padded(Floats v, Whole, float) { return v; }
+JK_INLINE Floats Padded(Floats v, int count, float filler) {
+  return LaneIds() < count ? v : Splat(filler);
+}
+
 // The sum of term(i, count) over the vectors of [0, n). Four accumulators hide the adder's latency.
 template <typename Term>
 JK_INLINE float SumVectors(int64_t n, Term&& term) {

@@ -16,6 +16,13 @@ struct Maximum {  // ignores NaN
   JK_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
+struct Least {  // of integers, or of floats that are not NaN
+  template <typename T>
+  JK_DEVICE T operator()(T a, T b) const {
+    return Min(a, b);
+  }
+};
+
 // Over each aligned group of `lanes` lanes, a power of two. The whole warp must call it.
 template <typename T, typename Combine>
 JK_DEVICE T WarpReduce(T value, Combine combine, int lanes = kWarpSize) {
@@ -41,6 +48,18 @@ JK_DEVICE T RowReduce(T value, Combine combine) {
   value = row[0];
   for (int warp = 1; warp < warps; ++warp) value = combine(value, row[warp]);
   return value;
+}
+
+// The same, with fewer instructions, for a block that is one row of kThreads, a power of two.
+template <int kThreads, typename T, typename Combine>
+JK_DEVICE T BlockReduce(T value, Combine combine) {
+  constexpr int kWarps = kThreads / kWarpSize;
+  __shared__ T partials[kWarps];
+  value = WarpReduce(value, combine);
+  __syncthreads();
+  if (threadIdx.x % kWarpSize == 0) partials[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  return WarpReduce(partials[threadIdx.x % kWarps], combine, kWarps);
 }
 
 }  // namespace jk::gpu

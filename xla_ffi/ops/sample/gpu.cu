@@ -1,0 +1,241 @@
+// One block draws from a narrow row. A wide row is cut into pieces, which three launches read: for
+// its extremes, for its histogram, and to list the few tokens that the draw may look at. Then one
+// block draws from that list.
+#include "gpu/reduce.h"
+#include "ops/argmax/gpu.h"
+#include "ops/sample/gpu_histogram.h"
+
+namespace jk {
+namespace {
+
+using namespace gpu;
+using namespace selection;
+
+constexpr int kMaxPieces = kThreads, kStripWidth = kThreads * Strip::kSize;
+
+struct alignas(8) Listed {
+  float logit;
+  uint32_t place;
+};
+
+// A wide row's scratch memory. The list takes up the rest of it.
+struct Workspace {
+  unsigned long long counts[kBins], masses[kBins], min_p_mass;
+  Rank firsts[kMaxPieces];
+  float bottoms[kMaxPieces];
+  Rule rule;
+  uint32_t listed;  // Beyond the capacity, the list is of no use and the draw reads the row.
+
+  JK_DEVICE Listed* list() { return reinterpret_cast<Listed*>(this + 1); }
+};
+
+// Block (x, y) takes piece y of row x.
+struct Job {
+  SampleArgs args;
+  Rows logits;
+  Pieces pieces;
+  uint32_t capacity;
+
+  JK_DEVICE Workspace& workspace() const {
+    char* bytes = static_cast<char*>(args.scratch) + blockIdx.x * args.scratch_bytes;
+    return *reinterpret_cast<Workspace*>(bytes);
+  }
+
+  // Calls body(strip) for the block's piece. prepare() comes first, while the first strip loads,
+  // and may call it off by returning false.
+  template <typename Prepare, typename Body>
+  JK_DEVICE void ForStrips(Prepare prepare, Body body) const {
+    const uint32_t first = pieces.Begin(blockIdx.y), end = pieces.End(blockIdx.y);
+    for (uint32_t begin = first; begin < end; begin += kStripWidth) {
+      Strip strip(logits, blockIdx.x, begin, end, -Infinity());
+      if (begin == first && !prepare()) return;
+      body(strip);
+    }
+  }
+};
+
+// -1 for a token without mass.
+JK_DEVICE int BinOf(const Rule& rule, float depth) {
+  return depth <= rule.deepest ? Min(static_cast<int>(depth * rule.bins_per_depth), kBins - 1) : -1;
+}
+
+JK_DEVICE uint64_t MassOf(const Rule& rule, float depth) {
+  return static_cast<uint64_t>(FastExp2(-depth) * rule.top_mass);
+}
+
+struct Extremes {
+  Rank first;
+  float bottom;
+
+  JK_DEVICE Extremes OfBlock() const {
+    return {BlockReduce<kThreads>(first, Least{}), BlockReduce<kThreads>(bottom, Least{})};
+  }
+};
+
+JK_DEVICE Extremes FindExtremes(const Job& job) {
+  Leader leader;
+  float bottom = Infinity();
+  job.ForStrips([] { return true; },
+                [&](Strip& strip) {
+                  leader.See(strip);
+#pragma unroll
+                  for (int i = 0; i < Strip::kSize; ++i) {
+                    if (strip[i] > -Infinity()) bottom = fminf(bottom, strip[i]);
+                  }
+                });
+  return Extremes{leader.rank(), bottom}.OfBlock();
+}
+
+// Fills the histograms from the block's piece, and gives its mass that min_p keeps.
+template <typename Prepare>
+JK_DEVICE uint64_t Tally(const Job& job, const Rule& rule, SharedHistogram& counts,
+                         SharedHistogram& masses, Prepare prepare) {
+  counts.Clear(), masses.Clear();
+  uint64_t min_p_mass = 0;
+  job.ForStrips(prepare, [&](Strip& strip) {
+#pragma unroll
+    for (int i = 0; i < Strip::kSize; ++i) {
+      const float depth = rule.Depth(strip[i]);
+      const int bin = BinOf(rule, depth);
+      if (bin < 0) continue;
+      const uint64_t mass = MassOf(rule, depth);
+      masses.Add(bin, mass);
+      if (rule.top_k) atomicAdd(counts.low + bin, 1u);
+      if (depth <= rule.min_p_depth) min_p_mass += mass;
+    }
+  });
+  __syncthreads();
+  return BlockReduce<kThreads>(min_p_mass, Plus{});
+}
+
+JK_DEVICE void ReadSums(const Workspace& from, const Rule& rule, SharedHistogram& counts,
+                        SharedHistogram& masses) {
+  masses.Read(from.masses);
+  if (rule.top_k) counts.Read(from.counts), counts.Accumulate();
+  masses.Accumulate();
+}
+
+// The Team that selection.h describes. It reads the list, or without one the row.
+struct Block {
+  Rule rule;
+  SharedHistogram &counts, &masses, &fine;
+  uint64_t min_p_mass;
+  const Listed* list;
+  uint32_t size;
+  const SampleArgs& args;
+
+  template <typename Body>
+  JK_DEVICE void ForBin(int bin, Body body) const {
+    const auto visit = [&](Listed token) {
+      const float depth = rule.Depth(token.logit);
+      if (BinOf(rule, depth) == bin) body(RankOf(token.logit, token.place), MassOf(rule, depth));
+    };
+    const int64_t start = blockIdx.x * args.width;
+    for (uint32_t i = threadIdx.x; i < size; i += kThreads) {
+      visit(list ? list[i] : Listed{args.logits[start + i], i});
+    }
+  }
+  JK_DEVICE uint64_t Least(uint64_t n) const { return BlockReduce<kThreads>(n, gpu::Least{}); }
+  JK_DEVICE uint64_t Sum(uint64_t n) const { return BlockReduce<kThreads>(n, Plus{}); }
+};
+
+__global__ void __launch_bounds__(kThreads) ExtremesKernel(const Job job) {
+  Workspace& work = job.workspace();
+  if (blockIdx.y == 0) {
+    for (int bin = threadIdx.x; bin < kBins; bin += kThreads)
+      work.counts[bin] = work.masses[bin] = 0;
+    if (threadIdx.x == 0) work.min_p_mass = 0, work.listed = 0;
+  }
+  const Extremes extremes = FindExtremes(job);
+  if (threadIdx.x == 0) {
+    work.firsts[blockIdx.y] = extremes.first, work.bottoms[blockIdx.y] = extremes.bottom;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) HistogramKernel(const Job job) {
+  __shared__ SharedHistogram counts, masses;
+  Workspace& work = job.workspace();
+  const uint32_t piece = Min(threadIdx.x, job.pieces.count - 1);
+  const Extremes of_piece{work.firsts[piece], work.bottoms[piece]};
+  Rule rule;
+  const unsigned long long min_p_mass = Tally(job, rule, counts, masses, [&] {
+    const Extremes extremes = of_piece.OfBlock();
+    rule = Rule(job.args, blockIdx.x, extremes.first, extremes.bottom);
+    return !rule.greedy;
+  });
+  masses.AddTo(work.masses);
+  if (rule.top_k) counts.AddTo(work.counts);
+  if (threadIdx.x == 0) {
+    atomicAdd(&work.min_p_mass, min_p_mass);
+    if (blockIdx.y == 0) work.rule = rule;
+  }
+}
+
+__global__ void __launch_bounds__(kThreads) ListKernel(const Job job) {
+  __shared__ SharedHistogram counts, masses;
+  Workspace& work = job.workspace();
+  const Rule rule = work.rule;
+  const uint64_t min_p_mass = work.min_p_mass;
+  if (rule.greedy) return;
+  Forecast forecast;
+  const auto prepare = [&] {
+    ReadSums(work, rule, counts, masses);
+    forecast = Forecast(rule, counts, masses, min_p_mass);
+    return true;
+  };
+  job.ForStrips(prepare, [&](Strip& strip) {
+    uint32_t wanted = 0, count = 0;
+#pragma unroll
+    for (int i = 0; i < Strip::kSize; ++i) {
+      if (forecast.Has(BinOf(rule, rule.Depth(strip[i])))) wanted |= 1u << i, ++count;
+    }
+    if (count == 0) return;
+    uint32_t slot = atomicAdd(&work.listed, count);
+#pragma unroll
+    for (int i = 0; i < Strip::kSize; ++i) {
+      if (wanted >> i & 1 && slot < job.capacity) work.list()[slot++] = {strip[i], strip.Column(i)};
+    }
+  });
+}
+
+template <bool kWide>
+__global__ void __launch_bounds__(kThreads, 1) DrawKernel(const Job job) {
+  __shared__ SharedHistogram counts, masses, fine;
+  Block block{{}, counts, masses, fine, 0, nullptr, job.pieces.width, job.args};
+  const Rule& rule = block.rule;
+  if constexpr (kWide) {
+    Workspace& work = job.workspace();
+    block.rule = work.rule, block.min_p_mass = work.min_p_mass;
+    if (work.listed <= job.capacity) block.list = work.list(), block.size = work.listed;
+    ReadSums(work, rule, counts, masses);
+  } else {
+    const Extremes extremes = FindExtremes(job);
+    block.rule = Rule(job.args, blockIdx.x, extremes.first, extremes.bottom);
+    block.min_p_mass = Tally(job, rule, counts, masses, [&] { return !rule.greedy; });
+    if (rule.top_k) counts.Accumulate();
+    masses.Accumulate();
+  }
+  const int32_t id = rule.greedy ? PlaceOf(rule.first) : Draw(block);
+  if (threadIdx.x == 0) job.args.ids[blockIdx.x] = id;
+}
+
+}  // namespace
+
+void Sample(const Device& device, const SampleArgs& args) {
+  const unsigned rows = Blocks(args.rows, 1);
+  Job job{args, Rows(args.logits.data, args.logits.dtype, args.width), Pieces(1, args.width, 1, 1)};
+  if (!args.scratch) return Launch(DrawKernel<false>, {rows, kThreads}, device, job);
+
+  const int64_t list_bytes = args.scratch_bytes - int64_t{sizeof(Workspace)};
+  Require(list_bytes >= 0 && args.scratch_bytes % 8 == 0, "scratch has the wrong size");
+  job.capacity = Min<int64_t>(list_bytes / sizeof(Listed), INT32_MAX);
+  const int64_t most = Min<int64_t>(CeilDiv(args.width, kThreads * Strip::kRun), kMaxPieces);
+  job.pieces = Pieces(rows, args.width, most, ResidentBlocks(HistogramKernel, kThreads));
+  const LaunchShape shape{dim3(rows, job.pieces.count), kThreads};
+  Launch(ExtremesKernel, shape, device, job);
+  Launch(HistogramKernel, shape, device, job);
+  Launch(ListKernel, shape, device, job);
+  Launch(DrawKernel<true>, {rows, kThreads}, device, job);
+}
+
+}  // namespace jk
