@@ -1,0 +1,99 @@
+"""The decoder as a careful user would write it without these kernels: the whole-model peer.
+
+Projections are packed, layers unrolled, the cache donated, and on a GPU attention is cuDNN's.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jaxkernels as jk
+from bench.timing import on_gpu
+from jaxkernels import models
+
+
+def weights_of(model: models.Decoder, dtype: Any) -> dict[str, Any]:
+    """The same weights, dense. Matrices are `[out, in]`."""
+
+    def dense(variable: Any) -> jax.Array:
+        weight = variable.get_value()
+        if isinstance(weight, jk.QuantizedTensor):
+            return jk.dequantize(weight, dtype)
+        return weight.astype(dtype)
+
+    def layer_weights(layer: Any) -> dict[str, jax.Array]:
+        attention, mlp = layer.attention, layer.feed_forward
+        linears = dict(qkv=attention.qkv, out=attention.out, gate_up=mlp.gate_up, down=mlp.down)
+        norms = dict(
+            attention_norm=layer.attention_norm,
+            mlp_norm=layer.feed_forward_norm,
+            q_norm=attention.q_norm,
+            k_norm=attention.k_norm,
+        )
+        return {name: dense(linear.weight) for name, linear in linears.items()} | {
+            name: dense(norm.scale) for name, norm in norms.items() if norm is not None
+        }
+
+    return {
+        "embedding": dense(model.embedding),
+        "layers": [layer_weights(layer) for layer in model.layers],
+        "norm": dense(model.norm.scale),
+        "head": None if model.head is None else dense(model.head.weight),
+    }
+
+
+def empty_caches(config: models.Config, batch: int, length: int, dtype: Any) -> list[Any]:
+    shape = (batch, length, config.num_kv_heads, config.head_dim)
+    return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.num_layers)]
+
+
+def forward(
+    config: models.Config,
+    weights: dict[str, Any],
+    table: jax.Array,
+    tokens: jax.Array,
+    start: Any = 0,
+    caches: list[Any] | None = None,
+) -> tuple[jax.Array, list[Any]]:
+    """Logits and the new caches. With caches: a whole prompt or one token, and the last logits."""
+    batch, length = tokens.shape
+    heads, kv_heads = config.num_heads, config.num_kv_heads
+    cos, sin = jnp.split(jax.lax.dynamic_slice_in_dim(table, start, length)[:, None], 2, axis=-1)
+
+    def dense(x: jax.Array, weight: jax.Array) -> jax.Array:
+        return jnp.einsum("...i,oi->...o", x, weight)
+
+    def norm(x: jax.Array, weight: jax.Array) -> jax.Array:
+        y = x.astype(jnp.float32)
+        y *= jax.lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + config.eps)
+        return (y * weight).astype(x.dtype)
+
+    def rotate(x: jax.Array, weight: jax.Array | None) -> jax.Array:
+        a, b = jnp.split(x if weight is None else norm(x, weight), 2, axis=-1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+
+    def store(cache: jax.Array, new: jax.Array) -> jax.Array:
+        return jax.lax.dynamic_update_slice_in_dim(cache, new, start, axis=1)
+
+    x, filled = weights["embedding"][tokens], []
+    for index, w in enumerate(weights["layers"]):
+        qkv = dense(norm(x, w["attention_norm"]), w["qkv"])
+        qkv = qkv.reshape(batch, length, -1, config.head_dim)
+        q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=2)
+        q, k = rotate(q, w.get("q_norm")), rotate(k, w.get("k_norm"))
+        mask: dict[str, Any] = {"is_causal": True}
+        if caches is not None:
+            filled.append(jax.tree.map(store, caches[index], (k, v)))
+            if length == 1:
+                k, v = filled[-1]
+                ones = jnp.ones(batch, jnp.int32)
+                mask = {"query_seq_lengths": ones, "key_value_seq_lengths": ones + start}
+        y = jax.nn.dot_product_attention(
+            q, k, v, implementation="cudnn" if on_gpu() else "xla", **mask
+        )
+        x += dense(y.reshape(batch, length, -1), w["out"])
+        gate, up = jnp.split(dense(norm(x, w["mlp_norm"]), w["gate_up"]), 2, axis=-1)
+        x += dense(jax.nn.silu(gate) * up, w["down"])
+    x = norm(x if caches is None else x[:, -1], weights["norm"])
+    return dense(x, weights["embedding"] if weights["head"] is None else weights["head"]), filled
