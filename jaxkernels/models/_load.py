@@ -104,10 +104,14 @@ def _tensor_axis(mesh: Mesh | None, axis: str | None) -> str | None:
 
 
 def _skeleton(config: Config, **options: Any) -> Decoder:
-    """The model with shapes in place of its weights."""
-    one_row = dataclasses.replace(config, max_positions=1)
+    """The model with shapes in place of its weights. Tracing every layer would take a second."""
+    smallest = dataclasses.replace(config, max_positions=1, num_layers=1, windows=None)
     with nnx.use_eager_sharding(False):
-        model = jax.eval_shape(lambda: Decoder(one_row, rngs=nnx.Rngs(0), **options))
+        model = jax.eval_shape(lambda: Decoder(smallest, rngs=nnx.Rngs(0), **options))
+    shapes, layer = jax.tree.flatten(model.layers[0])
+    model.layers = nnx.List(layer.unflatten(shapes) for _ in range(config.num_layers))
+    for block, window in zip(model.layers, config.windows or (), strict=False):
+        block.attention.window = window
     model.config = config
     model.rope = rotary_embedding(config)
     return model

@@ -57,9 +57,15 @@ def _shard_names(name: str) -> list[str]:
 
 def _download(repository: str, patterns: Sequence[str]) -> Path:
     import huggingface_hub
+    import huggingface_hub.utils
+
+    class ShownIfSlow(huggingface_hub.utils.tqdm):
+        def __init__(self, *args: Any, **options: Any):
+            super().__init__(*args, **options | {"delay": 1, "leave": False})
 
     try:
-        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=list(patterns)))
+        options: dict[str, Any] = {"allow_patterns": list(patterns), "tqdm_class": ShownIfSlow}
+        return Path(huggingface_hub.snapshot_download(repository, **options))
     # The errors are those of the hub's HTTP library, which differs between its versions.
     except Exception as error:
         raise OSError(

@@ -97,7 +97,7 @@ def test_split_files(path, monkeypatch):
     first, second = sorted(path.parent.glob("*.gguf"))
     whole = jax.tree.leaves(nnx.state(tiny("llama"), nnx.Param))
 
-    def download(repository, allow_patterns):
+    def download(repository, allow_patterns, **_):
         assert (repository, allow_patterns) == ("owner/name", [first.name, second.name])
         return path.parent
 
