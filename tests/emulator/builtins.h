@@ -27,6 +27,7 @@ JK_VECTOR_TYPES(uint, unsigned)
 inline void __syncthreads(jk::gpu::emulator::Site site = {}) { jk::gpu::emulator::MeetBlock(site); }
 inline void __threadfence() {}
 
+inline int __popcll(uint64_t bits) { return __builtin_popcountll(bits); }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 
 // Only one fiber runs at a time.

@@ -21,68 +21,80 @@ struct Rows {
         width(width) {}
 
   template <typename Visitor>
-  JK_DEVICE void Visit(int64_t row, Visitor visit) const {
-    if (dtype == DType::kFloat32) return visit(static_cast<float*>(data) + row * width);
-    if (dtype == DType::kBFloat16) return visit(static_cast<BFloat16*>(data) + row * width);
-    return visit(static_cast<Float16*>(data) + row * width);
+  JK_DEVICE void Visit(int64_t row, uint32_t column, Visitor visit) const {
+    const int64_t start = row * width + column;
+    if (dtype == DType::kFloat32) return visit(static_cast<float*>(data) + start);
+    if (dtype == DType::kBFloat16) return visit(static_cast<BFloat16*>(data) + start);
+    return visit(static_cast<Float16*>(data) + start);
   }
 };
 
-// Columns are unsigned, so that those just past a row of 2^31 - 1 do not overflow.
-struct Strip {
-  static constexpr int kRun = 4, kRuns = 4, kSize = kRun * kRuns;  // a thread's share
+// A thread has kRuns runs of adjacent columns. `begin` and `end` are columns below 2^31.
+class Strip {
+ public:
+  static constexpr int kRun = 4, kRuns = 4, kSize = kRun * kRuns;
 
-  uint32_t begin;
-  Floats<kRun> runs[kRuns];
+  // `threads` is blockDim.x; as a constant it saves address arithmetic.
+  JK_DEVICE Strip(int begin, int threads) : begin_(begin), stride_(threads * kRun) {}
 
-  JK_DEVICE float& operator[](int i) { return runs[i / kRun][i % kRun]; }
-  JK_DEVICE uint32_t Column(int i) const {
-    return begin + (i / kRun * blockDim.x + threadIdx.x) * kRun + i % kRun;
-  }
+  JK_DEVICE float& operator[](int i) { return runs_[i / kRun][i % kRun]; }
+  JK_DEVICE uint32_t Column(int i) const { return begin_ + threadIdx.x * kRun + Offset(i); }
 
-  // Columns from `end` on hold `filler`.
-  JK_DEVICE Strip(const Rows& from, int64_t row, uint32_t begin, uint32_t end, float filler)
-      : begin(begin) {
-    from.Visit(row, [&](auto* data) {
+  // What the columns from `end` on then hold is unspecified.
+  JK_DEVICE void Load(const Rows& from, int64_t row, int end) {
+    const int limit = Limit(end);
+    from.Visit(row, Column(0), [&](auto* data) {
       if (from.aligned) {
         Packed<std::remove_pointer_t<decltype(data)>, kRun> packed[kRuns] = {};
 #pragma unroll
         for (int r = 0; r < kRuns; ++r) {
-          if (Column(r * kRun) < end) packed[r] = LoadPacked<kRun>(data + Column(r * kRun));
+          if (r * stride_ < limit) packed[r] = LoadPacked<kRun>(data + r * stride_);
         }
 #pragma unroll
-        for (int r = 0; r < kRuns; ++r) runs[r] = Unpack(packed[r]);
+        for (int r = 0; r < kRuns; ++r) runs_[r] = Unpack(packed[r]);
       } else {
 #pragma unroll
         for (int i = 0; i < kSize; ++i) {
-          (*this)[i] = Column(i) < end ? Load<1>(data + Column(i))[0] : 0;
+          Packed<std::remove_pointer_t<decltype(data)>, 1> packed = {};
+          if (Has(i, limit)) packed = LoadPacked<1>(data + i / kRun * stride_ + i % kRun);
+          (*this)[i] = Unpack(packed)[0];
         }
       }
     });
-    Fill(end, filler);
   }
 
-  JK_DEVICE void Fill(uint32_t end, float filler) {
-    if (Column(kSize - 1) < end) return;
+  JK_DEVICE void FillFrom(int end, float filler) {
+    const int limit = Limit(end);
+    if (Has(kSize - 1, limit)) return;
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) (*this)[i] = Column(i) < end ? (*this)[i] : filler;
+    for (int i = 0; i < kSize; ++i) (*this)[i] = Has(i, limit) ? (*this)[i] : filler;
   }
 
-  JK_DEVICE void StoreTo(const Rows& to, int64_t row, uint32_t end) {
-    to.Visit(row, [&](auto* data) {
+  JK_DEVICE void Store(const Rows& to, int64_t row, int end) {
+    const int limit = Limit(end);
+    to.Visit(row, Column(0), [&](auto* data) {
       if (to.aligned) {
 #pragma unroll
         for (int r = 0; r < kRuns; ++r) {
-          if (Column(r * kRun) < end) Store(data + Column(r * kRun), runs[r]);
+          if (r * stride_ < limit) gpu::Store(data + r * stride_, runs_[r]);
         }
       } else {
 #pragma unroll
         for (int i = 0; i < kSize; ++i) {
-          if (Column(i) < end) Store(data + Column(i), Splat<1>((*this)[i]));
+          if (Has(i, limit)) gpu::Store(data + i / kRun * stride_ + i % kRun, Splat<1>((*this)[i]));
         }
       }
     });
   }
+
+ private:
+  // These count from the thread's first column.
+  JK_DEVICE int Offset(int i) const { return i / kRun * stride_ + i % kRun; }
+  JK_DEVICE int Limit(int end) const { return Max(end - begin_, 0) - int(threadIdx.x) * kRun; }
+  JK_DEVICE bool Has(int i, int limit) const { return i % kRun < limit - i / kRun * stride_; }
+
+  int begin_, stride_;
+  Floats<kRun> runs_[kRuns];
 };
 
 // A block whose rows of threads each hold `width` columns, if `most` threads are enough.

@@ -15,8 +15,8 @@
 //   JK_GRID_CONSTANT               marks a const kernel argument that is indexed at run time
 //
 // Kernels may also use __global__, __device__, __shared__, __launch_bounds__, __syncthreads,
-// __threadfence, atomicAdd on integers, threadIdx, blockIdx, blockDim, gridDim and the C math
-// functions, which all vendors spell alike.
+// __threadfence, __popcll, atomicAdd on integers, threadIdx, blockIdx, blockDim, gridDim and the C
+// math functions, which all vendors spell alike.
 #pragma once
 
 #include "common/device.h"

@@ -8,17 +8,22 @@ using namespace gpu;
 
 constexpr int kThreads = 256;
 
-// A row of threads takes piece blockIdx.y of a row.
+// A row of threads takes piece blockIdx.y of a row. If kWide, it is the whole block.
+template <bool kWide>
 __global__ void __launch_bounds__(kThreads)
     ArgmaxKernel(const ArgmaxArgs args, const Rows x, const Pieces pieces) {
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const uint32_t end = row < args.rows ? pieces.End(blockIdx.y) : 0;
+  const int threads = kWide ? kThreads : blockDim.x;
   Leader leader;
-  for (uint32_t begin = pieces.Begin(blockIdx.y); begin < end; begin += blockDim.x * Strip::kSize) {
-    Strip strip(x, row, begin, end, -Infinity());
+  for (uint32_t begin = pieces.Begin(blockIdx.y); begin < end; begin += threads * Strip::kSize) {
+    Strip strip(begin, threads);
+    strip.Load(x, row, end);
+    strip.FillFrom(end, -Infinity());
     leader.See(strip);
   }
-  const Rank first = RowReduce(leader.rank(), Least{});
+  const Rank first =
+      kWide ? BlockReduce<kThreads>(leader.rank(), Least{}) : RowReduce(leader.rank(), Least{});
   if (threadIdx.x > 0 || row >= args.rows) return;
   if (pieces.count == 1) {
     args.ids[row] = PlaceOf(first);
@@ -27,27 +32,24 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// One warp for each row.
-__global__ void __launch_bounds__(kWarpSize)
+__global__ void __launch_bounds__(kThreads)
     MergeKernel(const Rank* partials, uint32_t pieces, int32_t* ids) {
-  Rank first = kLastRank;
-#pragma unroll 8
-  for (uint32_t piece = threadIdx.x; piece < pieces; piece += kWarpSize) {
-    first = Min(first, partials[int64_t{blockIdx.x} * pieces + piece]);
-  }
-  first = WarpReduce(first, Least{});
+  const Rank own = partials[int64_t{blockIdx.x} * pieces + Min(threadIdx.x, pieces - 1)];
+  const Rank first = BlockReduce<kThreads>(own, Least{});
   if (threadIdx.x == 0) ids[blockIdx.x] = PlaceOf(first);
 }
 
 }  // namespace
 
 void Argmax(const Device& device, const ArgmaxArgs& args) {
-  const Pieces pieces(args.rows, args.width, args.pieces, ResidentBlocks(ArgmaxKernel, kThreads));
-  const dim3 block = pieces.count > 1 ? dim3(kThreads) : StripBlock(args.width, kThreads);
-  Launch(ArgmaxKernel, {dim3(Blocks(args.rows, block.y), pieces.count), block}, device, args,
+  const Pieces pieces(args.rows, args.width, Min<int64_t>(args.pieces, kThreads),
+                      4 * Multiprocessors());
+  const dim3 block = StripBlock(args.width, kThreads);
+  Launch(block.x == kThreads ? ArgmaxKernel<true> : ArgmaxKernel<false>,
+         {dim3(Blocks(args.rows, block.y), pieces.count), block}, device, args,
          Rows(args.x.data, args.x.dtype, args.width), pieces);
   if (pieces.count > 1) {
-    Launch(MergeKernel, {Blocks(args.rows, 1), kWarpSize}, device, args.partials, pieces.count,
+    Launch(MergeKernel, {Blocks(args.rows, 1), kThreads}, device, args.partials, pieces.count,
            args.ids);
   }
 }

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <numeric>
 
@@ -16,12 +17,24 @@ struct Histogram : std::array<uint64_t, kBins> {
   void Clear() { fill(0); }
   void Add(int bin, uint64_t n) { (*this)[bin] += n; }
   void Accumulate() { std::partial_sum(begin(), end(), begin()); }
+  int Reaching(uint64_t sum) const { return std::lower_bound(begin(), end() - 1, sum) - begin(); }
 };
 
-// Not inlined, so that every pass rounds a token's mass alike.
-__attribute__((noinline)) Floats Masses(Floats depths, float top_mass) {
-  return Exp(depths * -0.693147181f) * top_mass;
+// For whole vectors. Not inlined, so that every pass rounds a token's mass alike.
+__attribute__((noinline)) void Weigh(const float* depths, int count, float top_mass,
+                                     float* masses) {
+  for (int i = 0; i < count; i += kLanes) {
+    Store(masses + i, Exp(Load(depths + i) * -0.693147181f) * top_mass);
+  }
 }
+
+// Tokens on their way from vectors to the histograms.
+struct Batch {
+  static constexpr int kSize = 256;
+  float depths[kSize], masses[kSize];
+  int32_t bins[kSize];
+  int size = 0;
+};
 
 // The Team that selection.h describes, of one thread.
 class Row {
@@ -36,40 +49,43 @@ class Row {
 
   void Tally() {
     counts.Clear(), masses.Clear();
+    min_p_mass = 0;
     const Rule rule = this->rule;  // a copy, which the stores below cannot alias
-    uint64_t below_min_p = 0;
+    Batch batch;
     int last_bin = kBins - 1;  // Once earlier bins hold top_k tokens, later ones do not matter.
-    ForLogits([&](int64_t i, Floats v) JK_LAMBDA {
-      if (rule.top_k && i % 2048 == 0) last_bin = BinOfCount(rule.top_k);
+    ForLogits([&](int64_t, Floats v) JK_LAMBDA {
       const Floats depths = rule.Depth(v);
-      const Ints bins = Bins(rule, depths);
-      if (!AnyLane((bins >= 0) & (bins <= last_bin))) return;
-      const Floats shares = Masses(depths, rule.top_mass);
-      for (int lane = 0; lane < kLanes; ++lane) {
-        if (bins[lane] < 0) continue;
-        const int64_t mass = shares[lane];
-        masses.Add(bins[lane], mass);
-        if (rule.top_k) counts.Add(bins[lane], 1);
-        below_min_p += depths[lane] > rule.min_p_depth ? mass : 0;
-      }
+      const Ints bins = Bins(rule, depths), live = (bins >= 0) & (bins <= last_bin);
+      if (!AnyLane(live)) return;
+      Store(batch.depths + batch.size, live ? depths : Splat(Infinity()));
+      const Ints places = live ? bins : LaneIds();  // Adding nothing to one bin would still queue.
+      std::memcpy(batch.bins + batch.size, &places, sizeof(places));
+      if ((batch.size += kLanes) < Batch::kSize) return;
+      Add(batch);
+      if (rule.top_k) last_bin = BinOfCount(rule.top_k);
     });
+    Add(batch);
     counts.Accumulate(), masses.Accumulate();
-    min_p_mass = masses.back() - below_min_p;
   }
+
+  void Focus(int bin) { bin_ = bin, listed_ = 0; }
 
   // The first visit scans the row, and lists the tokens for later ones if they fit.
   template <typename Body>
-  void ForBin(int bin, Body body) {
-    if (bin == listed_bin_ && listed_ <= list_.size()) {
+  void ForFocused(Body body) {
+    if (listed_ > 0 && listed_ <= list_.size()) {
       for (size_t i = 0; i < listed_; ++i) body(list_[i].rank, list_[i].mass);
       return;
     }
-    listed_bin_ = bin, listed_ = 0;
+    listed_ = 0;
+    const int bin = bin_;
     const Rule rule = this->rule;
     ForLogits([&](int64_t i, Floats v) JK_LAMBDA {
       const Ints wanted = Bins(rule, rule.Depth(v)) == bin;
       if (!AnyLane(wanted)) return;
-      const Floats shares = Masses(rule.Depth(v), rule.top_mass);
+      float shares[kLanes];
+      Store(shares, rule.Depth(v));
+      Weigh(shares, kLanes, rule.top_mass, shares);
       for (int lane = 0; lane < kLanes; ++lane) {
         if (!wanted[lane]) continue;
         Listed& token = list_[listed_++ % list_.size()];
@@ -90,6 +106,21 @@ class Row {
     Rank rank;
     uint64_t mass;
   };
+
+  __attribute__((noinline)) void Add(Batch& batch) {
+    const int size = std::exchange(batch.size, 0);
+    Weigh(batch.depths, size, rule.top_mass, batch.masses);
+    const float min_p_depth = rule.min_p_depth;
+    uint64_t kept = 0;
+    for (int i = 0; i < size; ++i) {
+      const int64_t mass = batch.masses[i];
+      masses.Add(batch.bins[i], mass);
+      kept += mass & -int64_t{batch.depths[i] <= min_p_depth};
+    }
+    min_p_mass += kept;
+    if (!rule.top_k) return;
+    for (int i = 0; i < size; ++i) counts.Add(batch.bins[i], batch.masses[i] > 0);
+  }
 
   // While counts are not yet running sums.
   int BinOfCount(uint64_t count) const {
@@ -117,7 +148,7 @@ class Row {
   int64_t start_, width_;
   std::array<Listed, 1024> list_;
   size_t listed_ = 0;
-  int listed_bin_ = -1;
+  int bin_ = -1;
 };
 
 }  // namespace

@@ -47,8 +47,10 @@ struct Job {
   JK_DEVICE void ForStrips(Prepare prepare, Body body) const {
     const uint32_t first = pieces.Begin(blockIdx.y), end = pieces.End(blockIdx.y);
     for (uint32_t begin = first; begin < end; begin += kStripWidth) {
-      Strip strip(logits, blockIdx.x, begin, end, -Infinity());
+      Strip strip(begin, kThreads);
+      strip.Load(logits, blockIdx.x, end);
       if (begin == first && !prepare()) return;
+      strip.FillFrom(end, -Infinity());
       body(strip);
     }
   }
@@ -100,7 +102,7 @@ JK_DEVICE uint64_t Tally(const Job& job, const Rule& rule, SharedHistogram& coun
       if (bin < 0) continue;
       const uint64_t mass = MassOf(rule, depth);
       masses.Add(bin, mass);
-      if (rule.top_k) atomicAdd(counts.low + bin, 1u);
+      if (rule.top_k) counts.Count(bin);
       if (depth <= rule.min_p_depth) min_p_mass += mass;
     }
   });
@@ -115,26 +117,71 @@ JK_DEVICE void ReadSums(const Workspace& from, const Rule& rule, SharedHistogram
   masses.Accumulate();
 }
 
-// The Team that selection.h describes. It reads the list, or without one the row.
+// The Team that selection.h describes. Its source is the list, or without one the row.
 struct Block {
+  static constexpr uint32_t kFocusSize = 2048;
+  struct Focused {
+    Listed tokens[kFocusSize];
+    uint32_t size;
+  };
+
   Rule rule;
   SharedHistogram &counts, &masses, &fine;
-  uint64_t min_p_mass;
-  const Listed* list;
-  uint32_t size;
-  const SampleArgs& args;
+  Focused& focused;
+  const Job& job;
+  uint64_t min_p_mass = 0;
+  const Listed* list = nullptr;
+  uint32_t size = job.pieces.width;
+  int bin = -1;
+
+  // Copies the bin's tokens to shared memory, if they fit.
+  JK_DEVICE void Focus(int wanted) {
+    bin = wanted;
+    __syncthreads();
+    if (threadIdx.x == 0) focused.size = 0;
+    __syncthreads();
+    Scan([&](Listed token) {
+      const uint32_t slot = atomicAdd(&focused.size, 1u);
+      if (slot < kFocusSize) focused.tokens[slot] = token;
+    });
+    __syncthreads();
+  }
 
   template <typename Body>
-  JK_DEVICE void ForBin(int bin, Body body) const {
+  JK_DEVICE void ForFocused(Body body) const {
     const auto visit = [&](Listed token) {
-      const float depth = rule.Depth(token.logit);
-      if (BinOf(rule, depth) == bin) body(RankOf(token.logit, token.place), MassOf(rule, depth));
+      body(RankOf(token.logit, token.place), MassOf(rule, rule.Depth(token.logit)));
     };
-    const int64_t start = blockIdx.x * args.width;
-    for (uint32_t i = threadIdx.x; i < size; i += kThreads) {
-      visit(list ? list[i] : Listed{args.logits[start + i], i});
+    const uint32_t count = focused.size;
+    if (count > kFocusSize) return Scan(visit);
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x; i < count; i += kThreads) visit(focused.tokens[i]);
+  }
+
+  template <typename Visitor>
+  JK_DEVICE void Scan(Visitor visit) const {
+    constexpr int kBatch = 8;  // loads in flight
+#pragma unroll 1
+    for (uint32_t first = threadIdx.x; first < size; first += kBatch * kThreads) {
+      Listed tokens[kBatch];
+      const auto place = [&](int i) { return Min(first + i * kThreads, size - 1); };
+      if (list) {
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) tokens[i] = list[place(i)];
+      } else {
+        job.logits.Visit(blockIdx.x, 0, [&](auto* row) {
+#pragma unroll
+          for (int i = 0; i < kBatch; ++i) tokens[i] = {Load<1>(row + place(i))[0], place(i)};
+        });
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i * kThreads >= size) break;
+        if (BinOf(rule, rule.Depth(tokens[i].logit)) == bin) visit(tokens[i]);
+      }
     }
   }
+
   JK_DEVICE uint64_t Least(uint64_t n) const { return BlockReduce<kThreads>(n, gpu::Least{}); }
   JK_DEVICE uint64_t Sum(uint64_t n) const { return BlockReduce<kThreads>(n, Plus{}); }
 };
@@ -199,9 +246,10 @@ __global__ void __launch_bounds__(kThreads) ListKernel(const Job job) {
 }
 
 template <bool kWide>
-__global__ void __launch_bounds__(kThreads, 1) DrawKernel(const Job job) {
+__global__ void __launch_bounds__(kThreads, 1) DrawKernel(const JK_GRID_CONSTANT Job job) {
   __shared__ SharedHistogram counts, masses, fine;
-  Block block{{}, counts, masses, fine, 0, nullptr, job.pieces.width, job.args};
+  __shared__ Block::Focused focused;
+  Block block{{}, counts, masses, fine, focused, job};
   const Rule& rule = block.rule;
   if constexpr (kWide) {
     Workspace& work = job.workspace();

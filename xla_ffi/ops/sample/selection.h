@@ -31,13 +31,15 @@ JK_INLINE int BitWidth(uint64_t n) {
 struct Rule {
   Rank first;
   bool greedy;
-  float top, rate, top_mass;
-  float deepest;  // Deeper tokens, and those of -inf, have no mass and are in no bin.
+  int mass_bits;
+  float top, rate, top_mass;  // top_mass is 2^mass_bits
+  uint64_t level_mass;        // what the row's mass is if all of its logits are equal, or else 0
+  float deepest;              // Deeper tokens, and those of -inf, have no mass and are in no bin.
   float bins_per_depth, min_p_depth, top_p;
   uint32_t top_k, bits;  // top_k is 0 if off
 
   Rule() = default;
-  // `bottom` is the least finite logit. It only spreads the bins.
+  // `bottom` is the least finite logit.
   JK_INLINE Rule(const SampleArgs& args, int64_t row, Rank first, float bottom)
       : first(first), top(ValueOf(first)), bits(args.bits[row]) {
     const float temperature = args.temperature ? args.temperature[row] : 1;
@@ -47,8 +49,9 @@ struct Rule {
     greedy = !(temperature > 0) || top_k == 1 || !(fabsf(top) <= FLT_MAX);
     rate = fminf(1.44269504f / temperature, FLT_MAX);
     min_p_depth = min_p > 0 ? -log2f(fminf(min_p, 1)) : Infinity();
-    const int mass_bits = Min(40, 63 - BitWidth(args.width));
+    mass_bits = Min(40, 63 - BitWidth(args.width));
     top_mass = static_cast<float>(uint64_t{1} << mass_bits);
+    level_mass = top == bottom ? uint64_t(args.width) << mass_bits : 0;
     deepest = mass_bits - 1;
     bins_per_depth = fminf((kBins - 1) / fminf(Depth(bottom), deepest), FLT_MAX);
   }
@@ -74,72 +77,68 @@ JK_INLINE uint64_t Before(const Sums& sums, int bin) {
   return bin > 0 ? sums[bin - 1] : 0;
 }
 
-template <typename Sums>
-JK_INLINE int BinReaching(const Sums& sums, uint64_t target) {
-  int bin = 0;
-  for (int step = kBins / 2; step > 0; step /= 2) bin += sums[bin + step - 1] < target ? step : 0;
-  return bin;
-}
-
 // A Team is one CPU thread, or a block of GPU threads that all make the same calls. It has:
 //
 //   rule, counts, masses   the row's rule and running sums; counts only if top_k is on
 //   min_p_mass             the mass of the tokens that min_p keeps
-//   ForBin(bin, body)      calls body(rank, mass) for each token of a bin, on some member
+//   Focus(bin)             picks a bin
+//   ForFocused(body)       calls body(rank, mass) for each token of that bin, on some member
 //   Least(n), Sum(n)       of every member's n
 //   fine                   a spare histogram, with Clear(), Add(bin, n) and Accumulate()
-struct Token {
-  int bin;
-  Rank rank;
-};
+//
+// Reaching(target) is the first bin of a histogram whose running sum is at least that.
 
-// The first token at which the running count or mass reaches `target`.
+// The token of the focused bin at which the running count or mass reaches `target`.
 template <typename Team>
-JK_INLINE Token Find(Team& team, bool by_count, uint64_t target) {
-  const auto& sums = by_count ? team.counts : team.masses;
-  const int bin = BinReaching(sums, target);
-  target -= Before(sums, bin);
+JK_INLINE Rank Find(Team& team, bool by_count, uint64_t target) {
   for (Rank from = 0, to = kLastRank;;) {
     Rank first = kLastRank, last = 0;
-    team.ForBin(bin, [&](Rank rank, uint64_t) {
+    team.ForFocused([&](Rank rank, uint64_t) {
       if (from <= rank && rank <= to) first = Min(first, rank), last = Max(last, rank);
     });
     first = team.Least(first), last = ~team.Least(~last);
-    if (first >= last) return {bin, first};
+    if (first >= last) return first;
 
     const int shift = Max(BitWidth(last - first) - kBinBits, 0);
     team.fine.Clear();
-    team.ForBin(bin, [&](Rank rank, uint64_t mass) {
-      if (first <= rank && rank <= last)
-        team.fine.Add((rank - first) >> shift, by_count ? 1 : mass);
+    team.ForFocused([&](Rank rank, uint64_t mass) {
+      if (rank < first || rank > last) return;
+      team.fine.Add((rank - first) >> shift, by_count ? 1 : mass);
     });
     team.fine.Accumulate();
-    const int part = BinReaching(team.fine, target);
+    const int part = team.fine.Reaching(target);
     target -= Before(team.fine, part);
     from = first + (Rank(part) << shift);
     to = from + Min((Rank{1} << shift) - 1, last - from);
   }
 }
 
-// The mass of the line through a token and those tied with it.
-template <typename Team>
-JK_INLINE uint64_t MassThrough(Team& team, Token token) {
-  uint64_t sum = 0;
-  team.ForBin(token.bin, [&](Rank rank, uint64_t mass) {
-    if (rank >> 32 <= token.rank >> 32) sum += mass;
-  });
-  return Before(team.masses, token.bin) + team.Sum(sum);
-}
-
+// The steps share one loop, so that a GPU fetches their instructions once.
 template <typename Team>
 JK_INLINE int32_t Draw(Team& team) {
+  enum Step { kTopK, kTopP, kDraw };
   const Rule& rule = team.rule;
   uint64_t kept = team.masses[kBins - 1];
-  if (rule.top_k > 0 && rule.top_k < team.counts[kBins - 1]) {
-    kept = MassThrough(team, Find(team, true, rule.top_k));
+  // A row of equal logits, such as padding, is the slowest to search and needs no search.
+  if (kept == rule.level_mass) return (rule.DrawTarget(kept) - 1) >> rule.mass_bits;
+  const Step after_top_k = rule.top_p < 1 ? kTopP : kDraw;
+  const bool top_k = rule.top_k > 0 && rule.top_k < team.counts[kBins - 1];
+  for (Step step = top_k ? kTopK : after_top_k;; step = step == kTopK ? after_top_k : kDraw) {
+    const auto& sums = step == kTopK ? team.counts : team.masses;
+    const uint64_t target = step == kTopK   ? rule.top_k
+                            : step == kTopP ? rule.TopPTarget(kept)
+                                            : rule.DrawTarget(Min(kept, team.min_p_mass));
+    const int bin = sums.Reaching(target);
+    team.Focus(bin);
+    const Rank found = Find(team, step == kTopK, target - Before(sums, bin));
+    if (step == kDraw) return PlaceOf(found);
+
+    uint64_t through_ties = 0;
+    team.ForFocused([&](Rank rank, uint64_t mass) {
+      if (rank >> 32 <= found >> 32) through_ties += mass;
+    });
+    kept = Before(team.masses, bin) + team.Sum(through_ties);
   }
-  if (rule.top_p < 1) kept = MassThrough(team, Find(team, false, rule.TopPTarget(kept)));
-  return PlaceOf(Find(team, false, rule.DrawTarget(Min(kept, team.min_p_mass))).rank);
 }
 
 // The bins that Draw may look into, from the running sums alone: it follows Draw's steps with
@@ -152,16 +151,16 @@ class Forecast {
                      uint64_t min_p_mass) {
     uint64_t least = masses[kBins - 1], most = least;
     if (rule.top_k > 0 && rule.top_k < counts[kBins - 1]) {
-      top_k_ = BinReaching(counts, rule.top_k);
+      top_k_ = counts.Reaching(rule.top_k);
       least = Before(masses, top_k_) + 1, most = masses[top_k_];
     }
     if (rule.top_p < 1) {
       least = rule.TopPTarget(least);
-      top_p_ = {BinReaching(masses, least), BinReaching(masses, rule.TopPTarget(most))};
+      top_p_ = {masses.Reaching(least), masses.Reaching(rule.TopPTarget(most))};
       most = masses[top_p_.last];
     }
-    draw_ = {BinReaching(masses, rule.DrawTarget(Min(least, min_p_mass))),
-             BinReaching(masses, rule.DrawTarget(Min(most, min_p_mass)))};
+    draw_ = {masses.Reaching(rule.DrawTarget(Min(least, min_p_mass))),
+             masses.Reaching(rule.DrawTarget(Min(most, min_p_mass)))};
   }
 
   JK_INLINE bool Has(int bin) const { return bin == top_k_ || top_p_.Has(bin) || draw_.Has(bin); }

@@ -62,6 +62,12 @@ class Piece {
     std::memset(out + visible_, 0, (width_ - visible_) * sizeof(T));
   }
 
+  void ScaleOutput(float factor) const {
+    T* out = out_;
+    ForVectors(visible_, [&](int64_t i, auto count)
+                             JK_LAMBDA { Store(out + i, Load(out + i, count) * factor, count); });
+  }
+
  private:
   const SoftmaxArgs& args_;
   int64_t width_, visible_;
@@ -84,29 +90,40 @@ SoftmaxSums Merge(const SoftmaxSums* pieces, int64_t count, float rate) {
 template <typename T>
 void Run(const Device& device, const SoftmaxArgs& args) {
   const int64_t pieces = args.pieces(), cost = 2 * Min<int64_t>(args.width, kSoftmaxPiece);
-  ParallelFor(device, args.rows * pieces, cost, [&](int64_t begin, int64_t end) {
+  // A float32 y can hold e between the passes, which saves computing it again.
+  const bool keep_e = std::is_same_v<T, float> && !args.y_grad;
+  const auto measure = [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       Piece<T> piece(args, i / pieces, i % pieces);
       const SoftmaxSums sums = piece.Exponentiate(piece.Largest());
-      if (pieces == 1) {
-        piece.Write(sums);
-      } else {
-        args.partials[i] = sums;
-      }
+      if (pieces > 1) args.partials[i] = sums;
+      if (pieces == 1 || keep_e) piece.Write(pieces == 1 ? sums : SoftmaxSums{0, 1, 0});
     }
-  });
-  if (pieces == 1) return;
-  ParallelFor(device, args.rows * pieces, cost, [&](int64_t begin, int64_t end) {
+  };
+  const auto finish = [&](int64_t begin, int64_t end) {
     SoftmaxSums row{};
     for (int64_t i = begin; i < end; ++i) {
       if (i == begin || i % pieces == 0) {
         row = Merge(args.partials + (i - i % pieces), pieces, args.rate);
       }
       Piece<T> piece(args, i / pieces, i % pieces);
-      piece.Exponentiate(row.max);
-      piece.Write(row);
+      if (keep_e) {
+        piece.ScaleOutput(std::exp((args.partials[i].max - row.origin()) * args.rate) / row.total);
+      } else {
+        piece.Exponentiate(row.max);
+        piece.Write(row);
+      }
     }
-  });
+  };
+  if (pieces > 1 && args.rows >= 4 * ThreadCount(device)) {  // Then a row stays in the cache.
+    return ParallelFor(device, args.rows, cost * pieces, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin * pieces; i < end * pieces; i += pieces) {
+        measure(i, i + pieces), finish(i, i + pieces);
+      }
+    });
+  }
+  ParallelFor(device, args.rows * pieces, cost, measure);
+  if (pieces > 1) ParallelFor(device, args.rows * pieces, cost, finish);
 }
 
 }  // namespace

@@ -39,8 +39,10 @@ JK_DEVICE SoftmaxSums Merge(SoftmaxSums own, const SoftmaxSums* pieces, uint32_t
           kBackward ? BlockReduce<kPieceThreads>(own.dot, Plus{}) : 0};
 }
 
-template <Pass kPass, bool kBackward>
-__global__ void __launch_bounds__(kPass == Pass::kWhole ? kMaxThreads : kPieceThreads)
+template <Pass kPass, bool kBackward, int kMost = kPieceThreads>
+__global__ void __launch_bounds__(kMost, kMost == kMaxThreads ? 1
+                                         : kBackward          ? 4
+                                                              : 6)
     SoftmaxKernel(const SoftmaxArgs args, const Arrays arrays, const Divisor pieces) {
   // The second launch starts with the pieces that the first has just left in the cache.
   const uint32_t block = kPass == Pass::kWrite ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
@@ -57,11 +59,15 @@ __global__ void __launch_bounds__(kPass == Pass::kWhole ? kMaxThreads : kPieceTh
   const SoftmaxSums* partials = args.partials + (block - piece);
   SoftmaxSums sums{-Infinity(), 0, 0};
   if (kPass == Pass::kWrite && threadIdx.x < pieces.value) sums = partials[threadIdx.x];
-  Strip z(arrays.x, row, begin, visible, 0);
-  Strip y_grad = kBackward ? Strip(arrays.y_grad, row, begin, visible, 0) : z;
+  Strip z(begin, kPass == Pass::kWhole ? blockDim.x : kPieceThreads), y_grad = z;
+  z.Load(arrays.x, row, visible);
+  if constexpr (kBackward) {
+    y_grad.Load(arrays.y_grad, row, visible);
+    y_grad.FillFrom(visible, 0);
+  }
 #pragma unroll
   for (int i = 0; i < Strip::kSize; ++i) z[i] *= args.sign;
-  z.Fill(visible, -Infinity());
+  z.FillFrom(visible, -Infinity());
 
   if constexpr (kPass == Pass::kWrite) {
     sums = Merge<kBackward>(sums, partials, pieces.value, args.rate);
@@ -75,21 +81,24 @@ __global__ void __launch_bounds__(kPass == Pass::kWhole ? kMaxThreads : kPieceTh
 
   if constexpr (kPass != Pass::kWrite) {
 #pragma unroll
-    for (int i = 0; i < Strip::kSize; ++i) sums.total += z[i], sums.dot += z[i] * y_grad[i];
+    for (int i = 0; i < Strip::kSize; ++i) {
+      sums.total += z[i];
+      if constexpr (kBackward) sums.dot += z[i] * y_grad[i];
+    }
     sums.total = reduce(sums.total, Plus{});
     sums.dot = kBackward ? reduce(sums.dot, Plus{}) : 0;
   }
   if constexpr (kPass == Pass::kMeasure) {
     if (threadIdx.x == 0) args.partials[block] = sums;
   } else if (row < args.rows) {
-    const float inverse = 1.0f / sums.total;
+    const float inverse = FastDivide(1, sums.total);
 #pragma unroll
     for (int i = 0; i < Strip::kSize; ++i) {
       z[i] *= inverse;
       if constexpr (kBackward) z[i] *= (y_grad[i] - sums.dot * inverse) * args.scale;
     }
-    z.Fill(visible, 0);
-    z.StoreTo(arrays.out, row, args.width);
+    if (kBackward || !(sums.total > 0)) z.FillFrom(visible, 0);  // Otherwise they are 0 already.
+    z.Store(arrays.out, row, args.width);
   }
 }
 
@@ -99,8 +108,9 @@ void Run(const Device& device, const SoftmaxArgs& args) {
   const Arrays arrays{rows(args.x), rows(args.y_grad), rows(args.out)};
   if (args.width <= kMaxThreads * Strip::kSize) {
     const dim3 block = StripBlock(args.width, kMaxThreads);
-    return Launch(SoftmaxKernel<Pass::kWhole, kBackward>, {Blocks(args.rows, block.y), block},
-                  device, args, arrays, Divisor(1));
+    return Launch(block.x > kPieceThreads ? SoftmaxKernel<Pass::kWhole, kBackward, kMaxThreads>
+                                          : SoftmaxKernel<Pass::kWhole, kBackward>,
+                  {Blocks(args.rows, block.y), block}, device, args, arrays, Divisor(1));
   }
   const LaunchShape shape{Blocks(args.rows * args.pieces(), 1), kPieceThreads};
   const Divisor pieces(args.pieces());
