@@ -112,7 +112,7 @@ class Ours:
 
     def decode_seconds(self) -> tuple[float, np.ndarray]:
         """Also the ids. The stream is longer than is timed, so steps are in flight throughout."""
-        steps, ids = self.stream(max_new_tokens=NEW_TOKENS + 8), []
+        steps, ids = self.stream(max_new_tokens=NEW_TOKENS + 16), []
         seconds = _seconds_a_step(lambda count: ids.extend(next(steps) for _ in range(count)))
         return seconds, np.array(ids, np.int32)
 

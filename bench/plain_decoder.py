@@ -13,8 +13,11 @@ from bench.timing import on_gpu
 from jaxkernels import models
 
 
-def weights_of(model: models.Decoder, dtype: Any) -> dict[str, Any]:
-    """The same weights, dense. Matrices are `[out, in]`."""
+def weights_of(model: models.Decoder, dtype: Any, *, train: bool = False) -> dict[str, Any]:
+    """The same weights, dense, and laid out as XLA is fastest: `[in, out]` on the CPU."""
+
+    def matrix(variable: Any) -> jax.Array:
+        return dense(variable) if on_gpu() else dense(variable).T
 
     def dense(variable: Any) -> jax.Array:
         weight = variable.get_value()
@@ -31,15 +34,18 @@ def weights_of(model: models.Decoder, dtype: Any) -> dict[str, Any]:
             q_norm=attention.q_norm,
             k_norm=attention.k_norm,
         )
-        return {name: dense(linear.weight) for name, linear in linears.items()} | {
+        return {name: matrix(linear.weight) for name, linear in linears.items()} | {
             name: dense(norm.scale) for name, norm in norms.items() if norm is not None
         }
 
+    head = None if model.head is None else model.head.weight
+    if head is None and not train:
+        head = model.embedding
     return {
         "embedding": dense(model.embedding),
         "layers": [layer_weights(layer) for layer in model.layers],
         "norm": dense(model.norm.scale),
-        "head": None if model.head is None else dense(model.head.weight),
+        "head": None if head is None else matrix(head),
     }
 
 
@@ -62,7 +68,7 @@ def forward(
     cos, sin = jnp.split(jax.lax.dynamic_slice_in_dim(table, start, length)[:, None], 2, axis=-1)
 
     def dense(x: jax.Array, weight: jax.Array) -> jax.Array:
-        return jnp.einsum("...i,oi->...o", x, weight)
+        return jnp.einsum("...i,oi->...o" if on_gpu() else "...i,io->...o", x, weight)
 
     def norm(x: jax.Array, weight: jax.Array) -> jax.Array:
         y = x.astype(jnp.float32)
@@ -96,4 +102,6 @@ def forward(
         gate, up = jnp.split(dense(norm(x, w["mlp_norm"]), w["gate_up"]), 2, axis=-1)
         x += dense(jax.nn.silu(gate) * up, w["down"])
     x = norm(x if caches is None else x[:, -1], weights["norm"])
-    return dense(x, weights["embedding"] if weights["head"] is None else weights["head"]), filled
+    if weights["head"] is None:
+        return jnp.einsum("...i,oi->...o", x, weights["embedding"]), filled
+    return dense(x, weights["head"]), filled

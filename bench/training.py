@@ -47,7 +47,7 @@ def measure(name: str, config: models.Config, batch: int, length: int) -> Result
     ours = _compile(lambda p, rest, x: nnx.merge(graph, p, rest)(x), params, rest, tokens)
     plain = _compile(
         lambda p, table, x: plain_decoder.forward(config, p, table, x)[0],
-        plain_decoder.weights_of(model, jnp.bfloat16),
+        plain_decoder.weights_of(model, jnp.bfloat16, train=True),
         model.rope.table[...],
         tokens,
     )

@@ -148,8 +148,8 @@ def _speed(prompt_length: int, times: list[float]) -> str:
     if count > 0:
         summary += f"; the first after {times[1] - times[0]:.1f} s"
     if count > 1:
-        # The second token waits for the decode step to compile, and the third runs behind it.
-        skipped = 3 if count > 4 else 1
+        # The next few tokens wait for the decode step to compile.
+        skipped = 5 if count > 8 else 1
         summary += f", then {(count - skipped) / (times[-1] - times[skipped]):.1f} tokens/s"
     return summary
 

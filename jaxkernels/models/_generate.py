@@ -19,6 +19,9 @@ from jaxkernels.models._steps import NO_TOKEN, PAGE_SIZE, Chunk, Request, Sampli
 _MIN_CHUNK = 16
 _MIN_PAGES = 64  # for each sequence, so that short conversations all share one program
 _MIN_STOP_IDS = 8
+# The tokens of a prefill call, and the steps of a decode call. A GPU can run a step in about the
+# time that the host takes to dispatch its several hundred arguments.
+_CPU_CALLS, _ACCELERATOR_CALLS = (512, 1), (2048, 4)
 
 
 def generate(
@@ -98,7 +101,7 @@ def _run(
 ) -> Iterator[list[int | None]]:
     steps, weights = steps_for(model)
     config, on_device = model.config, steps.put(request)
-    on_cpu = steps.platform == "cpu"
+    chunk_size, steps_a_call = _CPU_CALLS if steps.platform == "cpu" else _ACCELERATOR_CALLS
 
     def call(program: Any, *args: Any) -> Any:
         if steps.mesh is None:
@@ -109,23 +112,21 @@ def _run(
 
     shape = (config.num_layers, num_pages, config.num_kv_heads, config.head_dim)
     state = call(steps.start, len(prompts), *shape, jnp.dtype(cache_dtype))
-    for chunk in _chunks(prompts, request.block_tables, 512 if on_cpu else 2048):
+    for chunk in _chunks(prompts, request.block_tables, chunk_size):
         state, first = call(steps.prefill, weights, state, on_device, steps.put(chunk))
 
-    # The device stays ahead of the host, and so never waits for it. The steps that are in flight
-    # when the last sequence stops are wasted, which costs more on a CPU.
-    steps_ahead = 1 if on_cpu else 4
     remaining = request.max_lengths - [len(prompt) for prompt in prompts]
     in_flight = collections.deque([first])
-    while in_flight:
-        tokens = np.asarray(in_flight.popleft())
-        yield [None if token == NO_TOKEN else token for token in tokens.tolist()]
-        ended = (tokens[:, None] == request.stop_ids).any(axis=1)
-        remaining = np.where(ended, 0, remaining - 1)
-        if remaining.max() <= 0:
-            return
-        while len(in_flight) < min(steps_ahead + 1, remaining.max()):
-            state, emitted = call(steps.decode, weights, state, on_device)
+    while True:
+        for tokens in np.asarray(in_flight.popleft()):
+            yield [None if token == NO_TOKEN else token for token in tokens.tolist()]
+            ended = (tokens[:, None] == request.stop_ids).any(axis=1)
+            remaining = np.where(ended, 0, remaining - 1)
+            if remaining.max() <= 0:
+                return
+        # A call is queued behind the one being read, so the device never waits for the host.
+        while len(in_flight) < min(2, remaining.max() / steps_a_call):
+            state, emitted = call(steps.decode, weights, state, on_device, steps_a_call)
             emitted.copy_to_host_async()
             in_flight.append(emitted)
 

@@ -38,7 +38,7 @@ class Request(NamedTuple):
 class State(NamedTuple):
     """What each step replaces. It is donated, so the caches are updated in place."""
 
-    caches: list[jk.KVCache]
+    caches: list[tuple[jax.Array, jax.Array]]  # K and V: jit flattens tuples without Python
     tokens: Any  # [S]: the newest, which is not yet in the cache
     positions: Any  # [S]: of the newest
     active: Any  # [S]
@@ -71,7 +71,9 @@ class Steps:
         state = State(by_head, *[replicated] * 4)  # type: ignore[arg-type, call-arg]
         self.start = jax.jit(_start, static_argnums=range(6), out_shardings=state)
         self.prefill = jax.jit(self._prefill, donate_argnums=1, out_shardings=(state, replicated))
-        self.decode = jax.jit(self._decode, donate_argnums=1, out_shardings=(state, replicated))
+        self.decode = jax.jit(
+            self._decode, static_argnums=3, donate_argnums=1, out_shardings=(state, replicated)
+        )
 
     def put(self, tree: Any) -> Any:
         """Host values, which every process holds, on the model's devices."""
@@ -85,7 +87,7 @@ class Steps:
     def _prefill(
         self, weights: list[jax.Array], state: State, request: Request, chunk: Chunk
     ) -> tuple[State, jax.Array]:
-        """Returns the first new token of each prompt that is complete so far."""
+        """Returns the first new token of each prompt that is complete so far, as `[1, S]`."""
         pages = blocks.Pages(
             chunk.slots, request.block_tables, chunk.context_lens, chunk.query_starts
         )
@@ -93,12 +95,21 @@ class Steps:
         tokens = jnp.where(chunk.completes, drawn, state.tokens)
         positions = jnp.where(chunk.completes, chunk.context_lens, state.positions)
         active = _continues(request, tokens, positions)
-        return State(caches, tokens, positions, active, state.count), tokens
+        return State(caches, tokens, positions, active, state.count), tokens[None]
 
     def _decode(
+        self, weights: list[jax.Array], state: State, request: Request, count: int
+    ) -> tuple[State, jax.Array]:
+        """Returns `[count, S]` tokens, with NO_TOKEN for a sequence that has ended."""
+        if count == 1:
+            state, tokens = self._step(weights, state, request)
+            return state, tokens[None]
+        # With a fixed count, XLA runs the loop without reading a condition back from the device.
+        return jax.lax.scan(lambda s, _: self._step(weights, s, request), state, length=count)
+
+    def _step(
         self, weights: list[jax.Array], state: State, request: Request
     ) -> tuple[State, jax.Array]:
-        """Returns each sequence's next token, or NO_TOKEN if it has ended."""
         slots = request.block_tables[:, 0] * PAGE_SIZE + state.positions
         pages = blocks.Pages(
             jnp.where(state.active, slots, -1),
@@ -120,12 +131,13 @@ class Steps:
         tokens: jax.Array,
         positions: jax.Array,
         pages: blocks.Pages,
-    ) -> tuple[list[jk.KVCache], jax.Array]:
+    ) -> tuple[list[tuple[jax.Array, jax.Array]], jax.Array]:
         model = nnx.merge(self._graph, self._tree.unflatten(weights))
         for layer, cache in zip(model.layers, state.caches, strict=True):
-            layer.attention.cache = PagedCache(cache)
+            layer.attention.cache = PagedCache(jk.KVCache(*cache))
         logits = model.step(tokens, positions, pages)
-        caches = [layer.attention.cache.get_value() for layer in model.layers]
+        filled = [layer.attention.cache.get_value() for layer in model.layers]
+        caches = [(cache.k, cache.v) for cache in filled]
 
         if self.mesh is not None and self.mesh.auto_axes:
             logits = jax.lax.with_sharding_constraint(logits, self.replicated)
@@ -139,7 +151,8 @@ class Steps:
 def _start(
     sequences: int, layers: int, pages: int, kv_heads: int, head_dim: int, dtype: Any
 ) -> State:
-    caches = [jk.KVCache.zeros(pages, PAGE_SIZE, kv_heads, head_dim, dtype) for _ in range(layers)]
+    empty = jk.KVCache.zeros(pages, PAGE_SIZE, kv_heads, head_dim, dtype)
+    caches = [(empty.k, empty.v)] * layers
     zeros = jnp.zeros(sequences, jnp.int32)
     return State(caches, zeros, zeros, jnp.zeros(sequences, bool), jnp.int32(0))
 

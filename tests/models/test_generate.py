@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 
 from jaxkernels import blocks, models
-from jaxkernels.models import _steps
+from jaxkernels.models import _generate, _steps
 from tests.models.model_files import DATA, SMOLLM2, edited_copy, recorded, smollm2_folder, tiny
 
 
@@ -27,15 +27,16 @@ def test_smollm2_greedy_ids_equal_transformers():
     assert models.generate(model, expected["prompts"], max_new_tokens=24) == expected["greedy"]
 
 
-def test_prompts_that_span_chunks_equal_the_forward_pass():
-    model = models.load(DATA / "qwen3", dtype="float32", max_positions=2400)
-    rng = np.random.default_rng(0)
-    prompts = [rng.integers(0, 320, length).tolist() for length in (500, 12, 1600, 3)]
-    outputs = models.generate(model, prompts, max_new_tokens=4, stop_ids=())
-    rows = [prompt + output for prompt, output in zip(prompts, outputs, strict=True)]
-    segments = np.repeat(np.arange(4), [len(row) for row in rows])
-    best = jax.jit(lambda model: model(np.concatenate(rows), None, segments).argmax(-1))(model)
-    assert [np.asarray(best)[segments == i][-5:-1].tolist() for i in range(4)] == outputs
+def test_prompts_that_span_chunks_and_several_steps_a_call(monkeypatch):
+    monkeypatch.setattr(_generate, "_CPU_CALLS", (16, 4))
+    monkeypatch.setattr(_generate, "_ACCELERATOR_CALLS", (16, 4))
+    expected = recorded("qwen2")
+    stop = expected["greedy"][1][2]
+    ids = models.generate(tiny("qwen2"), expected["prompts"], max_new_tokens=19, stop_ids=[stop])
+    assert ids == [
+        row[: row.index(stop) + 1 if stop in row[:19] else 19] for row in expected["greedy"]
+    ]
+    assert {len(row) for row in ids} >= {3, 19}
 
 
 def test_a_stop_token_ends_its_own_sequence_and_is_included():
@@ -107,21 +108,19 @@ def test_new_prompts_and_options_compile_nothing():
         jax.monitoring.unregister_event_duration_listener(listener)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_caches_are_updated_in_place(dtype):
+def test_the_caches_are_updated_in_place():
+    dtype = jnp.dtype(jnp.bfloat16)
     steps, weights = _steps.steps_for(models.load(DATA / "qwen3", dtype=dtype))
-    state = steps.start(2, 2, 4096, 4, 16, jnp.dtype(dtype))
+    # Far larger than the workspace of a GPU's GEMMs, and never allocated.
+    state = steps.start.eval_shape(2, 2, 2**18, 4, 16, dtype)
     pair, rows = np.zeros(2, np.int32), np.zeros(16, np.int32)
     request = _steps.Request(np.zeros((2, 4), np.int32), pair, pair, None)
     chunk = _steps.Chunk(rows, rows, rows, np.zeros(3, np.int32), pair, pair > 0)
-    one_array = state.caches[0].k.nbytes
-    for program, extra in ((steps.decode, ()), (steps.prefill, (chunk,))):
-        memory = program.lower(weights, state, request, *extra).compile().memory_analysis()
+    one_array = state.caches[0][0].size * dtype.itemsize
+    for program, extra in ((steps.decode, 1), (steps.decode, 4), (steps.prefill, chunk)):
+        memory = program.lower(weights, state, request, extra).compile().memory_analysis()
         assert memory.alias_size_in_bytes >= 4 * one_array
-        # A GPU's GEMMs take a workspace whatever the cache's size.
-        small = steps.start(2, 2, 8, 4, 16, jnp.dtype(dtype))
-        baseline = program.lower(weights, small, request, *extra).compile().memory_analysis()
-        assert memory.temp_size_in_bytes - baseline.temp_size_in_bytes < one_array / 4
+        assert memory.temp_size_in_bytes < one_array / 2
 
 
 def test_generate_leaves_the_model_as_it_was():

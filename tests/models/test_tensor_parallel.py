@@ -75,15 +75,15 @@ def test_generation_has_two_all_reduces_a_layer_and_copies_no_cache(kind):
     request = _steps.Request(np.zeros((2, 4), np.int32), pair, pair, None)
     chunk = _steps.Chunk(rows, rows, rows, np.zeros(3, np.int32), pair, pair > 0)
     with jax.set_mesh(mesh):
-        state = steps.start(2, 2, 4096, 4, 16, jnp.dtype("float32"))
-        for program, extra in ((steps.decode, ()), (steps.prefill, (chunk,))):
-            compiled = program.lower(weights, state, *steps.put((request, *extra))).compile()
+        state = steps.start(2, 2, 16384, 4, 16, jnp.dtype("float32"))
+        for program, extra in ((steps.decode, 4), (steps.prefill, steps.put(chunk))):
+            compiled = program.lower(weights, state, steps.put(request), extra).compile()
             # Outside the layers: the embedding's rows are summed, and the logits gathered.
             assert collectives(compiled) == {
                 "all-reduce": 2 * len(model.layers) + 1,
                 "all-gather": 1,
             }
-            one_shard = state.caches[0].k.nbytes // 4
+            one_shard = state.caches[0][0].nbytes // 4
             assert compiled.memory_analysis().temp_size_in_bytes < one_shard / 4
 
 
@@ -105,14 +105,14 @@ def test_mixed_quantised_types_with_biases_and_adapters(tmp_path, kind):
     write_gguf(path, *read_folder(DATA / "llama-biased"), {"attn_v": "Q5_0", "ffn_up": "F32"})
 
     def run(mesh):
-        model = models.load(path, dtype="float32", mesh=mesh, implementation="reference")
+        model = models.load(path, dtype="float32", mesh=mesh)
         models.add_lora(model, 2, b_initializer=nnx.initializers.constant(0.1), rngs=nnx.Rngs(0))
         logits = nnx.jit(lambda model: model(tokens))(model)
         return logits, models.generate(model, tokens, max_new_tokens=3)
 
     with jax.default_device(jax.devices("cpu")[0]):
         (logits, ids), (expected, expected_ids) = run(make_mesh(kind, data=2, model=2)), run(None)
-    assert relative_error(logits, expected) < 1e-5
+    assert relative_error(logits, expected) < 5e-3  # a rounding to int8 may fall the other way
     assert ids == expected_ids
 
 
