@@ -8,6 +8,7 @@ from jax.sharding import PartitionSpec as P
 import jaxkernels as jk
 from jaxkernels.ops import linear as linear_module
 from jaxkernels.reference.block_formats import FORMATS
+from tests import emulator
 from tests.quantized import every_qtype, gguf_values, random_blocks, random_tensor, random_weight
 from tests.support import assert_rows_close, collectives, compile_for, every_dtype, f64, normal
 
@@ -155,6 +156,8 @@ def abstract_weight(qtype, shape):
 @pytest.mark.parametrize("qtype", [None, "Q4_0"])
 @pytest.mark.parametrize("tokens", [1, 16])
 def test_the_weight_is_not_converted(qtype, tokens):
+    if emulator.LANES and qtype is None:
+        pytest.skip("the emulator has XLA's CPU product in place of a GPU's GEMM")
     x = jax.ShapeDtypeStruct((tokens, 1024), jnp.bfloat16)
     compiled = compile_for(jk.linear, x, abstract_weight(qtype, (2**16, 1024)))
     assert compiled.memory_analysis().temp_size_in_bytes < 2**26  # A GPU's GEMM has a workspace.

@@ -66,25 +66,18 @@ def _scratch(backend: str, x: Shaped, qtype: str | None, **_: Any) -> Any:
     if backend == "cpu":
         size = (tokens + 11) * _round_up(width, 32) * (4 if qtype is None else 1.5)
     elif tokens > 1:
-        size = _round_up(tokens, 64) * _round_up(width, 128) * 2
+        size = _round_up(tokens, 32) * _round_up(width, 128) * 2
     else:
         return {}
     return {"scratch": jax.ShapeDtypeStruct((int(size) + 64,), jnp.uint8)}
-
-
-def _has_kernel(backend: str, x: Shaped, **weight: Any) -> bool:
-    if backend == "cpu":
-        return True
-    if weight["qtype"] is None:
-        return _tokens(x) == 1 and x.shape[-1] % 8 == 0
-    return _tokens(x) <= _MAX_GPU_TOKENS
 
 
 def _lower(backend: str, **arguments: Any) -> jax.Array:
     x, shape = arguments["x"], weight_shape(**arguments)
     if x.size == 0 or 0 in shape:
         return _reference(**arguments)
-    if _has_kernel(backend, **arguments):
+    # On a GPU, XLA multiplies dense weights at least as fast as our kernel, even for one token.
+    if backend == "cpu" or (arguments["qtype"] and _tokens(x) <= _MAX_GPU_TOKENS):
         return _LINEAR.call_kernel(backend, **arguments)
     return _through_gemm(backend, **arguments)
 
@@ -174,7 +167,7 @@ def _gated_reference(**arguments: Any) -> jax.Array:
 
 
 def _gated_lower(backend: str, **arguments: Any) -> jax.Array:
-    if backend != "cpu" and _tokens(arguments["x"]) == 1 and _has_kernel(backend, **arguments):
+    if backend != "cpu" and _tokens(arguments["x"]) == 1 and arguments["width"] % 8 == 0:
         return _LINEAR_SWIGLU.call_kernel(backend, **arguments)
     return swiglu(_lower(backend, **arguments), implementation="native")
 

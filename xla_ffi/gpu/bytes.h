@@ -3,10 +3,6 @@
 
 #include "gpu/vector.h"
 
-#ifndef JK_HINT
-#define JK_HINT ".L1::evict_first.L2::128B"
-#endif
-
 namespace jk::gpu {
 
 // Byte i of the result is byte (selector >> 4i) & 7 of the eight in low and high. Bit 3 of each
@@ -52,7 +48,7 @@ JK_DEVICE Packed<T, N> LoadStreaming(const T* from) {
 #pragma unroll
     for (int i = 0; i < sizeof(T) * N / 4; i += 4) {
       uint32_t* to = packed.words + i;
-      asm volatile("ld.global.nc" JK_HINT ".v4.u32 {%0, %1, %2, %3}, [%4];"
+      asm volatile("ld.global.nc.L1::evict_first.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                    : "l"(reinterpret_cast<const uint32_t*>(from) + i));
     }

@@ -6,17 +6,16 @@
 namespace jk::gpu {
 namespace {
 
-constexpr int kMaxThreads = 512, kMinThreads = 128;
+constexpr int kThreads = 128;
 
+// A Piece is the kValues weights that a thread takes from each of kRows rows.
 template <typename W>
 struct DensePiece {
-  static constexpr int kValues = 8;
+  static constexpr int kValues = 8, kRows = 4, kResidentBlocks = 4;
   using Input = Floats<kValues>;
   Packed<W, kValues> weights;
 
-  static JK_DEVICE Input ReadInput(AnyFloats x, uint32_t piece) {
-    return Load<kValues>(x, piece * kValues);
-  }
+  static JK_DEVICE Input Prepare(const Floats<kValues>& values) { return values; }
 
   JK_DEVICE void Read(const LinearArgs& args, uint32_t row, uint32_t piece) {
     const uint64_t offset =
@@ -35,7 +34,9 @@ struct DensePiece {
 // A piece is a run, so each thread rounds its own x to int8, with no kernel before this one.
 template <typename F>
 struct QuantizedPiece {
-  static constexpr int kValues = kRun, kGroupWords = F::kGroup / 4;
+  static constexpr int kValues = kRun, kRows = 8, kGroupWords = F::kGroup / 4;
+  // Narrow codes need fewer registers, and more blocks to keep as many bytes in flight.
+  static constexpr int kResidentBlocks = F::kLowBits + F::kHighBits <= 4 ? 5 : 4;
   struct Input {
     uint32_t codes[kRun / 4];
     int sums[F::kRunGroups];
@@ -43,13 +44,12 @@ struct QuantizedPiece {
   };
   StoredRun<F> weights;
 
-  static JK_DEVICE Input ReadInput(AnyFloats from, uint32_t piece) {
-    const Floats<kRun> values = Load<kRun>(from, piece * kRun);
-    float largest = 0, poison = 0;
+  static JK_DEVICE Input Prepare(const Floats<kRun>& values) {
+    float largest = 1e-35f, poison = 0;
 #pragma unroll
     for (int i = 0; i < kRun; ++i)
       largest = fmaxf(largest, fabsf(values[i])), poison += values[i] * 0;
-    const float inverse = largest > 1e-35f ? FastDivide(127.0f, largest) : 0.0f;
+    const float inverse = FastDivide(1.0f, largest * (1.0f / 127));
     Input x = {{}, {}, largest * (1.0f / 127) + poison};
 #pragma unroll
     for (int i = 0; i < kRun / 4; ++i) {
@@ -109,9 +109,10 @@ JK_DEVICE float RoundTo(DType dtype, float value) {
 
 // The blockDim.x threads with one threadIdx.y share kRows rows: two halves that adjoin, or with
 // SwiGLU, the gates and their partners.
-template <typename Piece, int kRows>
-__global__ void __launch_bounds__(kMaxThreads) MatvecKernel(const LinearArgs args) {
-  constexpr int kHalf = kRows / 2;
+template <typename T, typename Piece>
+__global__ void __launch_bounds__(kThreads, Piece::kResidentBlocks)
+    MatvecKernel(const LinearArgs args) {
+  constexpr int kRows = Piece::kRows, kHalf = kRows / 2;
   const uint32_t outputs = args.gated ? kHalf : kRows,
                  width = args.gated ? args.rows / 2 : args.rows;
   const uint32_t first = (blockIdx.x * blockDim.y + threadIdx.y) * outputs;
@@ -121,17 +122,20 @@ __global__ void __launch_bounds__(kMaxThreads) MatvecKernel(const LinearArgs arg
   float sums[kRows] = {};
 #pragma unroll 1
   for (uint32_t piece = threadIdx.x; piece < pieces; piece += blockDim.x) {
+    // Loads come back in order, so asking for x first lets its rounding overlap the wait.
+    const auto stored_x =
+        LoadPacked<Piece::kValues>(static_cast<const T*>(args.x.data) + piece * Piece::kValues);
     Piece weights[kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       weights[i].Read(args, Min((i < kHalf ? first : second) + i % kHalf, last), piece);
     }
-    const typename Piece::Input x = Piece::ReadInput(args.x, piece);
+    const typename Piece::Input x = Piece::Prepare(Unpack(stored_x));
 #pragma unroll
     for (int i = 0; i < kRows; ++i) sums[i] = weights[i].AddDot(x, sums[i]);
   }
 
-  __shared__ float all_partials[kMaxThreads / kWarpSize][kRows];
+  __shared__ float all_partials[kThreads / kWarpSize][kRows];
   const int warps = blockDim.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const auto partials = all_partials + threadIdx.y * warps;
   const float partial = ScatterSums(sums);
@@ -142,7 +146,10 @@ __global__ void __launch_bounds__(kMaxThreads) MatvecKernel(const LinearArgs arg
   const uint32_t i = threadIdx.x;
   if (i >= outputs || first + i >= width) return;
   float y = 0, up = 0;
-  for (int warp = 0; warp < warps; ++warp) y += partials[warp][i], up += partials[warp][i | kHalf];
+#pragma unroll
+  for (int warp = 0; warp < kThreads / kWarpSize; ++warp) {
+    if (warp < warps) y += partials[warp][i], up += partials[warp][i | kHalf];
+  }
   y = WithBias(args, first + i, y);
   if (args.gated) {
     const float gate = RoundTo(args.y_dtype, y);
@@ -152,30 +159,31 @@ __global__ void __launch_bounds__(kMaxThreads) MatvecKernel(const LinearArgs arg
   StoreResult(args, first + i, y);
 }
 
-template <typename Piece, int kRows>
-void LaunchMatvec(const Device& device, const LinearArgs& args, int max_threads = kMaxThreads) {
+template <typename T, typename Piece>
+void LaunchMatvec(const Device& device, const LinearArgs& args) {
   const int64_t pieces = args.width / Piece::kValues;
-  const int threads = CeilDiv(CeilDiv(pieces, CeilDiv(pieces, max_threads)), kWarpSize) * kWarpSize;
-  const dim3 block(threads, Max(kMinThreads / threads, 1));
-  Launch(MatvecKernel<Piece, kRows>, {Blocks(args.rows, kRows * block.y), block}, device, args);
+  const int threads = CeilDiv(CeilDiv(pieces, CeilDiv(pieces, kThreads)), kWarpSize) * kWarpSize;
+  const dim3 block(threads, kThreads / threads);
+  Launch(MatvecKernel<T, Piece>, {Blocks(args.rows, Piece::kRows * block.y), block}, device, args);
 }
 
 }  // namespace
 
-#ifndef JK_TUNING
 void Matvec(const Device& device, const LinearArgs& args) {
-  if (args.dense) {
-    Require(args.width % 8 == 0 && Aligned(args.dense.data), "the weight is misaligned");
-    Require(args.rows * args.width / 8 <= UINT32_MAX, "the weight is too large");
-    VisitFloat(args.dense.dtype,
-               [&](auto type) { LaunchMatvec<DensePiece<decltype(type)>, 4>(device, args); });
-  } else {
-    VisitFormat(args.quantized.qtype, [&](auto format) {
-      using F = decltype(format);
-      LaunchMatvec<QuantizedPiece<F>, F::kLowBits == 8 ? 4 : 8>(device, args);
-    });
-  }
+  VisitFloat(args.x.dtype, [&](auto x_type) {
+    using T = decltype(x_type);
+    if (args.dense) {
+      Require(args.width % 8 == 0 && Aligned(args.dense.data), "the weight is misaligned");
+      Require(args.rows * args.width / 8 <= UINT32_MAX, "the weight is too large");
+      VisitFloat(args.dense.dtype, [&](auto weight_type) {
+        LaunchMatvec<T, DensePiece<decltype(weight_type)>>(device, args);
+      });
+    } else {
+      VisitFormat(args.quantized.qtype, [&](auto format) {
+        LaunchMatvec<T, QuantizedPiece<decltype(format)>>(device, args);
+      });
+    }
+  });
 }
-#endif
 
 }  // namespace jk::gpu

@@ -1,0 +1,115 @@
+"""Dense and quantised products, for one token, a batch and a prompt."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxkernels as jk
+from bench.harness import Row, Target, faster_than, micros, normal, of_copy, size_of
+from bench.timing import on_gpu
+from jaxkernels.reference.block_formats import FORMATS
+
+TUNED = ("Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")
+
+
+def random_weight(qtype: str, rows: int, width: int) -> jk.QuantizedTensor:
+    """Random bytes, but for the start of each header, which keeps the scales small."""
+    fmt = FORMATS[qtype]
+    codes, high_bits, scales = (
+        jax.random.bits(jax.random.key(size), (rows, width // fmt.block_size, size), jnp.uint8)
+        for size in fmt.plane_bytes
+    )
+    start = np.uint8([120] if qtype == "MXFP4" else [0, 12, 0, 12][: scales.shape[-1]])
+    scales = scales.at[..., : start.size].set(start)
+    return jk.QuantizedTensor(codes, high_bits if fmt.high else None, scales, qtype)
+
+
+def arguments(qtype: str, tokens: int, rows: int, width: int, copies: int) -> list[Any]:
+    """x, the weights, and their values in bfloat16. Several copies keep them out of the caches."""
+    dense = qtype == "bfloat16"
+    weight = normal(rows, width) if dense else random_weight(qtype, rows, width)
+    weights = [jax.tree.map(jnp.copy, weight) for _ in range(copies)]
+    values = weights if dense else [jk.dequantize(w, jnp.bfloat16) for w in weights]
+    return [normal(tokens, width), weights, values]
+
+
+def ours(x: jax.Array, weights: list[Any], _: Any) -> list[jax.Array]:
+    return [jk.linear(x, weight) for weight in weights]
+
+
+def plain(x: jax.Array, _: Any, values: list[jax.Array]) -> list[jax.Array]:
+    return [x @ matrix.T for matrix in values]
+
+
+def row(
+    qtype: str, tokens: int, rows: int, width: int, target: Target | None = None, copies: int = 1
+) -> Row:
+    make = partial(arguments, qtype, tokens, rows, width, copies)
+    x, weights, _ = jax.eval_shape(make)
+    name = f"linear {tokens}×{width}→{rows} {qtype}" + (f", {copies} weights" * (copies > 1))
+    size = size_of(weights) + copies * (size_of(x) + 2 * tokens * rows)
+    return Row(name, make, ours, {"XLA dense": plain}, target, bytes=size)
+
+
+def chain(qtype: str, tokens: int, narrow: int, wide: int, pairs: int) -> Row:
+    """Small products in turn, as in a model, where each launch or fork counts."""
+
+    def make() -> list[Any]:
+        values = [normal(*shape) / shape[1] ** 0.5 for shape in ((wide, narrow), (narrow, wide))]
+        pair = values if qtype == "bfloat16" else [jk.quantize(v, qtype) for v in values]
+        return [normal(tokens, narrow), jax.tree.map(jnp.copy, pair * pairs)]
+
+    def run(product: Any, x: jax.Array, weights: list[Any]) -> jax.Array:
+        return functools.reduce(product, weights, x)
+
+    name = f"linear {tokens}×{narrow}⇄{wide} {qtype}, chain of {2 * pairs}"
+    return Row(name, make, partial(run, jk.linear))
+
+
+def gated(qtype: str, rows: int, width: int) -> Row:
+    def fused(x: jax.Array, weights: list[Any], _: Any) -> jax.Array:
+        return jk.linear(x, weights[0], activation="swiglu")
+
+    def separate(x: jax.Array, weights: list[Any], _: Any) -> jax.Array:
+        return jk.swiglu(jk.linear(x, weights[0]))
+
+    base = row(qtype, 1, rows, width)
+    return dataclasses.replace(
+        base, name=f"{base.name} with SwiGLU", ours=fused, peers={"two ops": separate}
+    )
+
+
+def gpu_rows() -> Iterator[Row]:
+    targets = {"Q8_0": micros(48), "Q4_0": micros(30), "Q4_K": micros(30)}
+    for qtype in ("bfloat16", *FORMATS):
+        yield row(qtype, 1, 28672, 4096, targets.get(qtype))
+    yield gated("bfloat16", 6144, 1024)
+    yield gated("Q4_K", 24576, 4096)
+    yield chain("Q4_0", 1, 4096, 4096, 8)
+    for qtype in TUNED:
+        yield row(qtype, 16, 28672, 4096, micros(60) if qtype == "Q8_0" else None)
+    for tokens in (64, 128, 256, 1024):
+        yield row("Q4_K", tokens, 28672, 4096)
+    for qtype in FORMATS:
+        yield row(qtype, 4096, 28672, 4096, faster_than("XLA dense", 1 / 1.15))
+
+
+def cpu_rows() -> Iterator[Row]:
+    for qtype in ("bfloat16", *FORMATS):
+        target = of_copy(0.75) if qtype in ("bfloat16", "Q8_0") else None
+        yield dataclasses.replace(row(qtype, 1, 4096, 4096, target, copies=12), peers={})
+    for qtype in ("bfloat16", *TUNED):
+        yield row(qtype, 256, 4096, 1024)
+    for qtype in ("bfloat16", "Q8_0", "Q4_0"):  # As many weights as SmolLM2-135M's layers hold.
+        yield chain(qtype, 1, 576, 1536, 60)
+        yield chain(qtype, 256, 576, 1536, 60)
+
+
+def rows() -> Iterator[Row]:
+    return gpu_rows() if on_gpu() else cpu_rows()
