@@ -41,6 +41,7 @@ class Settings:
 
     def __init__(self, values: Mapping[str, Any], origin: object):
         self.values = {key: value for key, value in values.items() if value is not None}
+        self.nulls = values.keys() - self.values.keys()
         self.origin = origin
 
     def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:

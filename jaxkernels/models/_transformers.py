@@ -55,14 +55,20 @@ def open_checkpoint(source: _source.Source) -> Checkpoint:
         except safetensors.SafetensorError as error:
             raise ValueError(f"{path}: truncated or corrupt safetensors file ({error})") from None
         for name in file.keys():  # noqa: SIM118
-            derived = name == "lm_head.weight" and config.tied_embeddings
-            if derived or name.endswith("rotary_emb.inv_freq"):
+            if name.endswith("rotary_emb.inv_freq"):
                 continue
             view = file.get_slice(name)
             if view.get_dtype() not in _DTYPES:
                 raise ValueError(f"{path}: tensor {name} has unsupported type {view.get_dtype()}")
             dtypes[name] = _DTYPES[view.get_dtype()]
             stored[name] = Tensor(tuple(view.get_shape()), functools.partial(file.get_tensor, name))
+    if config.tied_embeddings and "lm_head.weight" in stored:
+        # Usually a copy. As in transformers, a head that differs is kept in spite of the setting.
+        pair = (stored.get(name) for name in ("lm_head.weight", "model.embed_tokens.weight"))
+        if np.array_equal(*(tensor and tensor.read() for tensor in pair)):
+            del stored["lm_head.weight"]
+        else:
+            config = dataclasses.replace(config, tied_embeddings=False)
     tensors = match_tensors(config, stored, folder)
     return Checkpoint(config, tensors, np.dtype(dtypes["model.layers.0.mlp.down_proj.weight"]))
 
@@ -132,7 +138,9 @@ def _windows(settings: Settings) -> tuple[int | None, ...] | None:
     if settings.values["model_type"] == "llama":
         settings.only("sliding_window")
     elif settings.get("use_sliding_window", bool, False):
-        window = settings.positive("sliding_window", int, 4096)
+        window = settings.positive(
+            "sliding_window", int, None if "sliding_window" in settings.nulls else 4096
+        )
 
     num_layers = settings.get("num_hidden_layers", int)
     kinds = settings.get("layer_types", list, None)

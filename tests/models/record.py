@@ -5,6 +5,7 @@ Needs torch and transformers, which the test suite does not:  python tests/model
 
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -91,6 +92,15 @@ CONFIGS = {
         ),
     ),
 }
+
+# Each replaces the RoPE settings of "llama-biased", in the spelling of transformers 4.
+FACTORS = {"short_factor": [1 + i / 8 for i in range(16)], "long_factor": [4.0] * 16}
+SCALINGS = [
+    {"type": "linear", "factor": 2.0},
+    {"type": "dynamic", "factor": 2.0},
+    {"rope_type": "yarn", "factor": 4.0, "beta_fast": 8, "truncate": False},
+    {"rope_type": "longrope", "original_max_position_embeddings": 64, **FACTORS},
+]
 
 
 def train_tokenizer(llama):
@@ -186,6 +196,20 @@ def record_tiny(name, config):
     (folder / "recorded.json").write_text(json.dumps(recorded) + "\n")
 
 
+def record_scalings():
+    """The first logits of the last token."""
+    source, cases = DATA / "llama-biased", []
+    tokens = torch.tensor(json.loads((source / "recorded.json").read_text())["tokens"])
+    for scaling in SCALINGS:
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copy(source / "model.safetensors", folder)
+            config = json.loads((source / "config.json").read_text())
+            del config["rope_parameters"]
+            Path(folder, "config.json").write_text(json.dumps(config | {"rope_scaling": scaling}))
+            cases.append([scaling, load(folder)(tokens).logits[0, -1, :16].tolist()])
+    (DATA / "scalings.json").write_text(json.dumps(cases) + "\n")
+
+
 def record_smollm2():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     question = [{"role": "user", "content": "Explain why the sky is blue."}]
@@ -199,4 +223,5 @@ if __name__ == "__main__":
     with torch.no_grad():
         for name, config in CONFIGS.items():
             record_tiny(name, config)
+        record_scalings()
         record_smollm2()

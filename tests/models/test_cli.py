@@ -75,6 +75,16 @@ def test_an_error_is_one_line(capsys, arguments, message):
     assert re.fullmatch(f"jaxkernels: error: .*{message}.*\n", err)
 
 
+def test_a_missing_extra_gets_the_remedy(capsys, monkeypatch):
+    monkeypatch.delattr("jaxkernels.models")
+    monkeypatch.delitem(sys.modules, "jaxkernels.models")
+    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    assert cli.main(["generate", "x"]) == 1
+    assert capsys.readouterr().err.endswith(
+        "tokenizers: install with pip install 'jaxkernels[models]'\n"
+    )
+
+
 def test_the_demo_runs_without_the_hub(capsys, monkeypatch):
     def offline(*args, **options):
         raise ConnectionError("no network")

@@ -32,6 +32,22 @@ def test_logits_equal_transformers(name):
     np.testing.assert_allclose(logits, expected["logits"], atol=1e-4)
 
 
+@pytest.mark.parametrize(("scaling", "expected"), json.loads((DATA / "scalings.json").read_text()))
+def test_rope_scalings_equal_transformers(tmp_path, scaling, expected):
+    folder = edited_copy("llama-biased", tmp_path, drop=["rope_parameters"], rope_scaling=scaling)
+    logits = models.load(folder, dtype="float32")(recorded("llama-biased")["tokens"])
+    np.testing.assert_allclose(logits[0, -1, :16], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_stored_head_is_tied_only_if_it_is_a_copy(tmp_path, factor):
+    config, weights = read_folder(DATA / "llama-biased")
+    weights["lm_head.weight"] = factor * weights["model.embed_tokens.weight"]
+    model, expected = models.load(write_folder(tmp_path, config, weights)), recorded("llama-biased")
+    assert (model.head is None) == (factor == 1)
+    np.testing.assert_allclose(model(expected["tokens"]), factor * expected["logits"], atol=2e-4)
+
+
 def test_reference_logits_equal_transformers():
     model = models.load(DATA / "qwen3", dtype=jnp.float32, implementation="reference")
     expected = recorded("qwen3")
@@ -118,7 +134,8 @@ def test_windows_come_from_either_spelling(tmp_path):
     old = edited_copy("qwen2", tmp_path / "old", drop=["layer_types"])
     off = edited_copy("qwen2", tmp_path / "off", drop=["layer_types"], use_sliding_window=False)
     assert models.load(old).config.windows == tiny("qwen2").config.windows == (None, 8)
-    assert models.load(off).config.windows is None
+    null = edited_copy("qwen2", tmp_path / "null", drop=["layer_types"], sliding_window=None)
+    assert models.load(off).config.windows is models.load(null).config.windows is None
 
 
 def test_end_tokens_come_from_the_generation_config(tmp_path):
