@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 import jaxkernels as jk
 from jaxkernels import blocks
@@ -173,7 +173,7 @@ def steps_for(model: Decoder) -> tuple[Steps, list[jax.Array]]:
     meshes = (w.sharding.mesh for w in weights if isinstance(w.sharding, NamedSharding))
     mesh = next(meshes, None)
     if mesh is None:
-        device = SingleDeviceSharding(next(iter(weights[0].devices())))
+        device = weights[0].sharding
         return _cached_steps(graph, tree, device, device), weights
     replicated = NamedSharding(mesh, PartitionSpec())
     by_head = NamedSharding(mesh, PartitionSpec(model.shard_axis))

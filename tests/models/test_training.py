@@ -6,7 +6,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import optax
-import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 
@@ -70,7 +69,10 @@ def test_lora_changes_generation_and_copies_no_weight():
         models.add_lora(model, 2, targets=["q_proj"], rngs=nnx.Rngs(0))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
 def test_orbax_round_trip(tmp_path):
+    import orbax.checkpoint as ocp
+
     model = models.load(DATA / "llama", quantize="q4_0")
     models.add_lora(model, 2, b_initializer=nnx.initializers.ones, rngs=nnx.Rngs(0))
     graph, state = nnx.split(model)
