@@ -14,8 +14,10 @@ JAX ?= jax
 WORKERS ?= auto
 
 native := CMakeLists.txt $(shell find cmake xla_ffi -type f)
+configure = PATH="$(abspath $(BIN)):$$PATH" cmake -S . -G Ninja -DCMAKE_BUILD_TYPE=Release \
+  -DPython_EXECUTABLE=$(abspath $(BIN))/python
 
-.PHONY: demo test test-full bench lint cuda-check
+.PHONY: demo test test-full bench lint cuda-check rocm-check emulator test-emulated
 
 demo: $(VENV)/built
 	$(BIN)/jaxkernels demo
@@ -41,11 +43,27 @@ lint: $(VENV)/built
 
 # Compiles, links and loads the CUDA back end, which needs nvcc but no GPU.
 cuda-check: $(VENV)/built
-	PATH="$(abspath $(BIN)):$$PATH" cmake -S . -B build/cuda-check -G Ninja -DCMAKE_BUILD_TYPE=Release \
-	  -DJAXKERNELS_BACKENDS=cuda -DCMAKE_CUDA_ARCHITECTURES='$(CUDA_CHECK)' -DPython_EXECUTABLE=$(abspath $(BIN))/python
+	$(configure) -B build/cuda-check -DJAXKERNELS_BACKENDS=cuda -DCMAKE_CUDA_ARCHITECTURES='$(CUDA_CHECK)'
 	$(BIN)/cmake --build build/cuda-check --target _cuda -j $$(nproc)
 	PYTHONPATH=build/cuda-check $(BIN)/python -c 'import _cuda; print(*_cuda.ops)'
 CUDA_CHECK ?= 80-real;90a-real
+
+# The same for ROCm, which needs a HIP compiler but no GPU; then reads the code objects.
+rocm-check: export HIPARCHS ?= gfx90a,gfx942
+rocm-check: $(VENV)/built
+	$(configure) -B build/rocm-check -DJAXKERNELS_BACKENDS=rocm
+	$(BIN)/cmake --build build/rocm-check --target _rocm -j $$(nproc)
+	PYTHONPATH=build/cuda-check JAX_PLATFORMS=cpu $(BIN)/python -m tests.check_rocm build/rocm-check
+
+emulator: $(VENV)/built
+	$(configure) -B build/emulator -DJAXKERNELS_BACKENDS=cpu -DJAXKERNELS_EMULATOR=ON
+	$(BIN)/cmake --build build/emulator --target _emulator32 _emulator64_mutant -j $$(nproc)
+
+# The op tests, with the GPU kernels running on the host at AMD's warp size and at NVIDIA's.
+test-emulated: emulator
+	JAXKERNELS_EMULATE=64 $(BIN)/python -m pytest -n $(WORKERS) $(op_tests)
+	JAXKERNELS_EMULATE=32 $(BIN)/python -m pytest -n $(WORKERS) $(op_tests)
+op_tests = --maxprocesses 8 --ignore tests/models --ignore tests/test_transformations.py
 
 $(BIN)/cmake:
 	$(PYTHON) -m venv $(VENV)

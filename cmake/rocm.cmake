@@ -52,14 +52,17 @@ endforeach()
 # CMake's own HIP language takes only AMD's directory layout, and not a distribution's packages.
 list(TRANSFORM architectures PREPEND "--offload-arch=")
 separate_arguments(hip_flags UNIX_COMMAND "$ENV{HIPFLAGS}")
+if(NOT "${rocm_root}/include" IN_LIST CMAKE_CXX_IMPLICIT_INCLUDE_DIRECTORIES)
+  list(APPEND hip_flags -isystem "${rocm_root}/include")  # Clang would prefer a distribution's.
+endif()
 foreach(source IN LISTS gpu_sources)
   cmake_path(RELATIVE_PATH source BASE_DIRECTORY "${PROJECT_SOURCE_DIR}/xla_ffi" OUTPUT_VARIABLE name)
   string(REPLACE "/" "-" name "${name}")
   set(object "${PROJECT_BINARY_DIR}/hip/${name}.o")
   add_custom_command(
     OUTPUT "${object}" DEPENDS "${source}" DEPFILE "${object}.d" COMMENT "Building HIP object ${name}"
-    COMMAND "${hip_clang}" -x hip -std=c++17 -O3 -Wall -fPIC -fvisibility=hidden ${architectures}
-            "--rocm-path=${rocm_root}" ${hip_flags} "-I${PROJECT_SOURCE_DIR}/xla_ffi"
+    COMMAND "${hip_clang}" -x hip -std=c++17 -O3 -Wall -Wno-cuda-compat -fPIC -fvisibility=hidden
+            ${architectures} "--rocm-path=${rocm_root}" ${hip_flags} "-I${PROJECT_SOURCE_DIR}/xla_ffi"
             -MD -MF "${object}.d" -c "${source}" -o "${object}"
     VERBATIM)
   list(APPEND hip_objects "${object}")

@@ -20,6 +20,11 @@ if emulator.LANES:
     emulator.install()
 
 
+def pytest_collection_modifyitems(items):
+    if emulator.LANES:  # which has nothing to say about the references
+        items[:] = [item for item in items if "reference" not in item.name.partition("[")[2]]
+
+
 @pytest.fixture
 def rng(request):
     """Random numbers that differ between tests, and repeat between runs."""

@@ -7,18 +7,20 @@ import sys
 
 import jax
 
+_VARIANT = os.environ.get("JAXKERNELS_EMULATE") or "0"
 # 32 or 64, or 0 for an ordinary run.
-LANES = int(os.environ.get("JAXKERNELS_EMULATE") or 0)
+LANES = int(_VARIANT.removesuffix("_mutant"))
 
 
 def install():
     """Call this before anything imports jaxkernels."""
     assert "jaxkernels" not in sys.modules, "the CPU kernels are registered already"
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of the time.
     try:
-        module = importlib.import_module(f"{__name__}._emulator{LANES}")
+        module = importlib.import_module(f"{__name__}._emulator{_VARIANT}")
     except ModuleNotFoundError:
-        sys.exit(f"JAXKERNELS_EMULATE={LANES} must be 32 or 64, and needs `make emulator` first")
+        sys.exit(f"JAXKERNELS_EMULATE={_VARIANT} must be 32 or 64, and needs `make emulator` first")
     module.best_instruction_set = "baseline"
     sys.modules["jaxkernels._cpu_baseline"] = module
 

@@ -9,9 +9,21 @@
 
 #define JK_GRID_CONSTANT
 
-// HIP 5's headers, which Debian 12 has, call this from __syncthreads and __threadfence, but device
-// libraries that know gfx942 no longer define it.
+// The second argument is chosen for NVIDIA's registers and shared memory. Here it would only spill.
+#undef __launch_bounds__
+#define JK_FIRST(first, ...) first
+#define __launch_bounds__(...) \
+  __attribute__((amdgpu_flat_work_group_size(1, JK_FIRST(__VA_ARGS__, ))))
+
+// Debian 12 has HIP 5's headers, which need two repairs.
 #if HIP_VERSION_MAJOR < 6
+// Their coordinates are proxy objects, from which templates would deduce the wrong type.
+#define threadIdx (dim3(threadIdx.x, threadIdx.y, threadIdx.z))
+#define blockIdx (dim3(blockIdx.x, blockIdx.y, blockIdx.z))
+#define blockDim (dim3(blockDim.x, blockDim.y, blockDim.z))
+#define gridDim (dim3(gridDim.x, gridDim.y, gridDim.z))
+
+// Their __syncthreads calls this, which device libraries that know gfx942 no longer define.
 extern "C" JK_DEVICE void __atomic_work_item_fence(__cl_mem_fence_flags, __memory_order,
                                                    __memory_scope scope) {
   if (scope == __memory_scope_work_group) {
