@@ -1,0 +1,154 @@
+"""Sharding beyond the plain splits of test_transformations.py."""
+
+import subprocess
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxkernels as jk
+from tests import oracle
+from tests.support import (
+    assert_rows_close,
+    assert_same_bits,
+    collectives,
+    compile_for,
+    kernels,
+    normal,
+)
+
+EXPLICIT, AUTO = AxisType.Explicit, AxisType.Auto
+both_kinds = pytest.mark.parametrize("kind", [EXPLICIT, AUTO], ids=["explicit", "auto"])
+
+
+def make_mesh(*kinds, order=(0, 1, 2, 3)):
+    devices = np.array(jax.devices("cpu"))[list(order)].reshape(2, 2)
+    return jax.sharding.Mesh(devices, ("x", "y"), axis_types=kinds)
+
+
+def put(mesh, array, *spec):
+    return jax.device_put(array, NamedSharding(mesh, P(*spec)))
+
+
+def norm_and_gradients(x, weight, y_grad):
+    y, pull_back = jax.vjp(jk.rms_norm, x, weight)
+    return y, *pull_back(y_grad)
+
+
+def check_norm(mesh, spec, rng, function=norm_and_gradients):
+    x, y_grad, weight = *normal(rng, (2, 4, 4, 24)), normal(rng, 24)
+    args = put(mesh, x, *spec), put(mesh, weight), put(mesh, y_grad, *spec)
+    with jax.set_mesh(mesh):
+        compiled = compile_for(function, *args)
+        results = compiled(*args)
+    expected = oracle.rms_norm(x, weight), *oracle.rms_norm_grads(y_grad, x, weight)
+    for actual, wanted in zip(results, expected, strict=True):
+        assert_rows_close(actual, wanted)
+    return compiled
+
+
+@pytest.mark.parametrize("kinds", [(EXPLICIT, EXPLICIT), (AUTO, AUTO), (EXPLICIT, AUTO)], ids=str)
+@pytest.mark.parametrize("spec", [(("y", "x"),), ("x", "y"), (None, "y"), ()], ids=str)
+def test_token_splits_on_a_shuffled_mesh(kinds, spec, rng):
+    if kinds == (EXPLICIT, AUTO) and spec == (("y", "x"),):
+        spec = (("x", "y"),)  # JAX wants Explicit axes to be the major ones.
+    compiled = check_norm(make_mesh(*kinds, order=(2, 0, 3, 1)), spec, rng)
+    assert set(collectives(compiled)) == ({"all-reduce"} if spec else set())
+    assert set(kernels(compiled)) == {"rms_norm", "rms_norm_backward"}
+
+
+@both_kinds
+def test_inside_a_shard_map_over_some_axes(kind, rng):
+    specs = P("x"), P(), P("x")
+    manual = jax.shard_map(
+        norm_and_gradients, in_specs=specs, out_specs=(P("x"), P("x"), P()), axis_names={"x"}
+    )
+    check_norm(make_mesh(kind, kind), ("x", "y"), rng, manual)
+
+
+def test_splitting_a_whole_axis_is_right_on_an_auto_mesh(rng):
+    check_norm(make_mesh(AUTO, AUTO), ("x", None, "y"), rng)
+    x = normal(rng, (4, 32))
+    assert_same_bits(jk.swiglu(put(make_mesh(AUTO, AUTO), x, None, "x")), jk.swiglu(x))
+
+
+@both_kinds
+def test_vmap_over_a_sharded_axis(kind, rng):
+    mesh, x = make_mesh(kind, kind), normal(rng, (4, 2, 24))
+    with jax.set_mesh(mesh):
+        sharded = put(mesh, x, "x", "y")
+        compiled = compile_for(jax.vmap(jk.rms_norm), sharded)
+        assert_rows_close(compiled(sharded), oracle.rms_norm(x))
+    assert kernels(compiled) and not collectives(compiled)
+
+
+def test_explicit_meshes_refuse_other_splits():
+    split = partial(put, make_mesh(EXPLICIT, EXPLICIT))
+    x = np.ones((4, 8), "float32")
+    with pytest.raises(ValueError, match=r"rms_norm: axis 1 of x .* must be whole"):
+        jk.rms_norm(split(x, None, "x"))
+    with pytest.raises(ValueError, match=r"swiglu: axis 1 of x .* `shards`"):
+        jk.swiglu(split(x, None, "x"))
+    with pytest.raises(ValueError, match=r"axis 0 of residual .* another operand's"):
+        jk.add_rms_norm(split(x, "x"), split(x, "y"))
+    with pytest.raises(ValueError, match=r"write_kv: axis 0 of k .* must be whole"):
+        k = split(x[:, None], "x")
+        jk.write_kv(jk.KVCache.zeros(2, 2, 1, 8, "float32"), k, k, np.arange(4))
+
+
+@both_kinds
+def test_a_sharded_cache_is_updated_in_place(kind, rng):
+    mesh = make_mesh(kind, kind)
+    cache = put(mesh, jk.KVCache.zeros(128, 16, 4, 64), "x")
+    k = put(mesh, normal(rng, (1, 4, 64), "bfloat16"), None, "x")
+
+    def steps(cache, k):
+        return jax.lax.fori_loop(0, 5, lambda i, c: jk.write_kv(c, k, k, i[None]), cache)
+
+    compiled = compile_for(steps, cache, k, donate_argnums=0)
+    assert not collectives(compiled)
+    assert compiled.memory_analysis().temp_size_in_bytes < cache.k.nbytes // 10
+    assert_same_bits(np.asarray(compiled(cache, k).v)[:, 0, 4], np.asarray(k)[0])
+
+
+@both_kinds
+def test_a_sharded_program_exports(kind, rng):
+    x = normal(rng, (4, 24))
+    sharded = put(make_mesh(kind, kind), x, "x")
+    export = jax.export.export(jax.jit(jk.rms_norm), disabled_checks=jk.export_checks())
+    compiled = compile_for(export(sharded).call, sharded)
+    assert_rows_close(compiled(sharded), oracle.rms_norm(x))
+    assert kernels(compiled) and not collectives(compiled)
+
+
+CACHED_PROGRAM = """
+import sys, jax, numpy as np
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_compilation_cache_dir", sys.argv[1])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.monitoring.register_event_listener(lambda event, **_: print(event))
+import jaxkernels as jk
+mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+x = jax.device_put(np.full((4, 8), 3, "float32"), jax.NamedSharding(mesh, jax.P("x")))
+assert np.allclose(jk.rms_norm(x), 1)
+"""
+
+
+def test_the_compilation_cache_hits_in_a_new_process(tmp_path):
+    command = [sys.executable, "-c", CACHED_PROGRAM, str(tmp_path)]
+    first, second = (subprocess.check_output(command, text=True) for _ in range(2))
+    assert "cache_misses" in first
+    assert "cache_hits" in second and "cache_misses" not in second
+
+
+def test_calls_on_every_device_at_once_do_not_deadlock():
+    mesh = make_mesh(AUTO, AUTO)
+    x = put(mesh, jnp.full((1024, 1024), 2.0, device=jax.devices("cpu")[0]), ("x", "y"))
+    results = [jk.rms_norm(x, eps=0.0) for _ in range(20)]
+    assert all(np.all(np.asarray(result) == 1) for result in results)
