@@ -128,6 +128,15 @@ def test_indexer_q(size, dtype, implementation, rng):
     np.testing.assert_allclose(weights_out, f64(weights) * 0.3 * scale, rtol=2e-6)
 
 
+def test_indexer_with_enough_heads_for_threads_to_take_runs(rng):
+    tokens = 50000 if jax.default_backend() == "gpu" else 50
+    q, weights = normal(rng, (5, 13, 128), "bfloat16"), normal(rng, (5, 13))
+    table, each = complex_table(rng, 64), rng.integers(0, 5, tokens)
+    few = jk.dsv4.indexer_q(q, weights, np.arange(5), table)
+    many = jk.dsv4.indexer_q(q[each], weights[each], each, table)
+    assert_same_bits(many, [np.asarray(result)[each] for result in few])
+
+
 def test_indexer_nan_stays_in_its_head(rng):
     q, expected = normal(rng, (3, 2, 128)), np.array([[0, 1], [0, 0], [1, 1]], bool)
     q[0, 1, 3] = np.nan

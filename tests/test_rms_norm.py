@@ -17,7 +17,17 @@ from tests.support import (
     normal,
 )
 
-SHAPES = [(5,), (70, 8), (3, 2, 37), (9, 576), (3, 1001), (5, 4096), (2, 8200), (2, 2051)]
+SHAPES = [
+    (5,),
+    (70, 8),
+    (3, 2, 37),
+    (9, 576),
+    (3, 1001),
+    (5, 4096),
+    (2, 8200),
+    (2, 2051),
+    (140, 1000),
+]
 every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
 OPTIONS = {"eps": 1e-5, "weight_offset": 1.0}
 

@@ -118,7 +118,7 @@ def test_qk_norm_rope(setup, dtype, rng):
 
 @pytest.mark.parametrize("options", [{}, {"interleaved": True}])
 def test_enough_tokens_for_threads_to_take_runs_of_heads(options, rng):
-    tokens = 40000 if jax.default_backend() == "gpu" else 300
+    tokens = 22000 if jax.default_backend() == "gpu" else 300
     check_qk_norm_rope(Setup((tokens,), 11, 3, 96, 64, "float32", options), "bfloat16", rng, True)
 
 

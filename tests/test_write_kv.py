@@ -125,6 +125,16 @@ def test_to_cache_gives_the_bits_of_two_calls(layout, head_dim, dtype, cache_dty
     assert_same_bits(fused, (q, jk.write_kv(cache, k, v, SLOTS)))
 
 
+def test_to_cache_with_enough_tokens_for_threads_to_take_runs_of_heads(rng):
+    tokens = 20000 if jax.default_backend() == "gpu" else 200
+    cache = jk.KVCache.zeros(tokens // 4, 4, 6, 64, FP8[0], k_scale=np.linspace(0.1, 1, 6))
+    args = normal(rng, (tokens, 30 * 64), "bfloat16"), np.arange(tokens) % 9, jk.rope_table(64, 9)
+    slots, options = rng.permutation(tokens), {"num_heads": 18, "shards": 2}
+    q, k, v = jk.rope_qkv(*args, num_kv_heads=6, **options)
+    expected = q, jk.write_kv(cache, k, v, slots, implementation="reference")
+    assert_same_bits(jk.rope_qkv_to_cache(*args, cache, slots, **options), expected)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_donated_cache_is_never_copied(layout, rng):
     cache = jk.KVCache.zeros(256, 16, 2, 64, layout=layout)

@@ -43,7 +43,7 @@ struct Dsv4Pages {
   static JK_INLINE float DecodeScale(uint8_t code) {
     return code == 255 ? NaN() : BitCast<float>(uint32_t{code} << 23);
   }
-  static JK_INLINE float InverseScale(uint8_t code) { return DecodeScale(254 - code); }
+  static JK_INLINE float InverseScale(uint8_t code) { return BitCast<float>((254u - code) << 23); }
 };
 
 // Checks a uint8 [pages, page_bytes] buffer.

@@ -18,6 +18,7 @@ Rotation ReadRotation(const Call& call, int64_t tokens, int64_t head_dim) {
     size = table.dim(-1) * (rotation.alternating ? 2 : 1);
     rotation.table = rotation.alternating ? AnyFloats{table.data} : table.Floats(table.size());
     rotation.table_rows = table.leading(1);
+    Require(table.size() > 0, "the table is empty");
     rotation.pairing = call.Flag("interleaved") ? Pairing::kAdjacent : Pairing::kHalves;
     rotation.offset = call.Flag("rotary_last") ? head_dim - size : 0;
     rotation.transposed = call.Flag("inverse");

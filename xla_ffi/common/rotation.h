@@ -29,21 +29,18 @@ struct Rotation {
 
   AnyFloats cos, sin;  // kDense: [tokens, size]
 
-  // The axis whose position turns a pair. I is int or a vector of them.
-  template <typename I>
-  JK_INLINE I AxisOf(I pair) const {
-    const I none{};
+  // Which of the 16 pairs from `first` on are turned by height (axis 1) or width (2), as bits.
+  JK_INLINE uint32_t PairsOf(int axis, int first) const {
+    const auto below = [&](int pair) { return (1u << Min(Max(pair - first, 0), 16)) - 1; };
     if (axes_interleaved) {
-      const I axis = pair % 3, limit = axis == 1 ? none + sections[1] : none + sections[2];
-      return pair / 3 < limit ? axis : none;
+      return (0x49249u << axis >> static_cast<uint32_t>(first) % 3) & below(3 * sections[axis]);
     }
-    return pair < sections[0] ? none : pair < sections[0] + sections[1] ? none + 1 : none + 2;
+    const int begin = sections[0] + (axis == 2 ? sections[1] : 0);
+    return below(begin + sections[axis]) & ~below(begin);
   }
 
-  // Where a token's row of the table starts, or -1 if its position is out of range.
-  JK_INLINE int64_t RowStart(int64_t token, int axis) const {
-    const int64_t position = positions[axis * tokens + token];
-    return InRange(position, table_rows) ? position * size : -1;
+  JK_INLINE int32_t Position(int64_t token, int axis = 0) const {
+    return positions[axis * tokens + token];
   }
 };
 

@@ -20,8 +20,9 @@ struct Angles {
 };
 
 template <typename Count>
-JK_INLINE Angles ReadRow(const Rotation& rotation, int64_t row, int pair, Count count) {
-  if (row < 0) return {Splat(NaN()), Splat(NaN())};
+JK_INLINE Angles ReadRow(const Rotation& rotation, int64_t position, int pair, Count count) {
+  if (!InRange(position, rotation.table_rows)) return {Splat(NaN()), Splat(NaN())};
+  const int64_t row = position * rotation.size;
   if (!rotation.alternating) {
     return {Load(rotation.table, row + pair, count),
             Load(rotation.table, row + rotation.size / 2 + pair, count)};
@@ -35,10 +36,10 @@ JK_INLINE Angles ReadRow(const Rotation& rotation, int64_t row, int pair, Count 
 
 template <typename Count>
 JK_INLINE Angles ReadAngles(const Rotation& rotation, int64_t token, int pair, Count count) {
-  Angles angles = ReadRow(rotation, rotation.RowStart(token, 0), pair, count);
+  Angles angles = ReadRow(rotation, rotation.Position(token), pair, count);
   for (int axis = 1; axis < rotation.axes; ++axis) {
-    const Angles other = ReadRow(rotation, rotation.RowStart(token, axis), pair, count);
-    const Ints taken = rotation.AxisOf(LaneIds() + pair) == axis;
+    const Angles other = ReadRow(rotation, rotation.Position(token, axis), pair, count);
+    const Ints taken = (rotation.PairsOf(axis, pair) & (1u << Uints(LaneIds()))) != 0;
     angles = {taken ? other.cos : angles.cos, taken ? other.sin : angles.sin};
   }
   return angles;

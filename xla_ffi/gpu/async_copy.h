@@ -54,4 +54,11 @@ JK_DEVICE void WaitForCopies() {
 #endif
 }
 
+// A hint that this address will be read soon. It keeps memory busy at no cost in registers.
+JK_DEVICE void Prefetch(const void* global) {
+#if defined(__CUDA_ARCH__)
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+#endif
+}
+
 }  // namespace jk::gpu

@@ -32,6 +32,14 @@ JK_DEVICE Floats<N> operator*(const Floats<N>& a, float b) {
   return a * Splat<N>(b);
 }
 
+// So that one reduction can carry several sums.
+template <int N>
+JK_DEVICE Floats<N> ShuffleXor(Floats<N> v, int mask) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) v[i] = ShuffleXor(v[i], mask);
+  return v;
+}
+
 // Ignores NaN, unless all are.
 template <int N>
 JK_DEVICE float LargestMagnitude(const Floats<N>& v) {

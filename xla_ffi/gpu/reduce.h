@@ -46,6 +46,7 @@ JK_DEVICE T RowReduce(T value, Combine combine) {
   if (threadIdx.x % kWarpSize == 0) row[threadIdx.x / kWarpSize] = value;
   __syncthreads();
   value = row[0];
+#pragma unroll 1
   for (int warp = 1; warp < warps; ++warp) value = combine(value, row[warp]);
   return value;
 }

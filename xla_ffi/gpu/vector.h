@@ -71,6 +71,16 @@ JK_DEVICE Packed<T, N> LoadPacked(const T* from) {
 
 template <int N, typename T>
 JK_DEVICE void StorePacked(T* to, const Packed<T, N>& packed) {
+#if defined(__CUDA_ARCH__)  // nvcc may otherwise store a word at a time.
+  if constexpr (sizeof(packed) % 16 == 0) {
+#pragma unroll
+    for (int i = 0; i < sizeof(packed) / 16; ++i) {
+      const uint32_t* words = packed.words + 4 * i;
+      reinterpret_cast<uint4*>(to)[i] = make_uint4(words[0], words[1], words[2], words[3]);
+    }
+    return;
+  }
+#endif
   *reinterpret_cast<Packed<T, N>*>(to) = packed;
 }
 
@@ -83,6 +93,40 @@ template <int N, typename T>
 JK_DEVICE void Store(T* to, const Floats<N>& v) {
   StorePacked(to, Pack<T>(v));
 }
+
+// N elements of an AnyFloats, read but not yet converted, so that other loads can start meanwhile.
+template <int N>
+class Fetched {
+  static constexpr int kHalf = Max(N / 2, 1);
+  Packed<float, kHalf> low_ = {}, high_ = {};  // A 16-bit type fills only the first.
+
+  template <typename T>
+  JK_DEVICE Floats<N> As() const {
+    Packed<T, N> packed;
+#pragma unroll
+    for (int i = 0; i < sizeof(packed.words) / sizeof(packed.words[0]); ++i) {
+      packed.words[i] = (i < kHalf ? low_ : high_).words[i % kHalf];
+    }
+    return Unpack(packed);
+  }
+
+ public:
+  JK_DEVICE void Read(AnyFloats from, int64_t i) {
+    if constexpr (N == 1) {
+      low_.words[0] = BitCast<uint32_t>(from[i]);
+    } else {
+      const bool wide = from.dtype == DType::kFloat32;
+      const float* at = static_cast<const float*>(from.data) + (wide ? i : i >> 1);
+      low_ = LoadPacked<kHalf>(at);
+      if (wide) high_ = LoadPacked<kHalf>(at + kHalf);
+    }
+  }
+
+  JK_DEVICE Floats<N> Convert(DType dtype) const {
+    if (N == 1 || dtype == DType::kFloat32) return As<float>();
+    return dtype == DType::kBFloat16 ? As<BFloat16>() : As<Float16>();
+  }
+};
 
 template <int N>
 JK_DEVICE Floats<N> Load(AnyFloats from, int64_t i) {

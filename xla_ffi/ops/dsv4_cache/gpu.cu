@@ -1,4 +1,4 @@
-// 32 lanes share a token, and each has 16 adjacent elements, so 4 lanes share a scale.
+// Eight lanes share a token. Each has 8 adjacent elements of every group, and of the rotated part.
 #include "gpu/index.h"
 #include "gpu/norm.h"
 #include "gpu/reduce.h"
@@ -11,53 +11,67 @@ namespace {
 using namespace gpu;
 using Pages = Dsv4Pages;
 
-constexpr int kOwn = 16, kLanes = Pages::kWidth / kOwn, kGroupLanes = Pages::kGroup / kOwn;
-constexpr int kTokens = 4;  // in a block
+constexpr int kOwn = 8, kLanes = Pages::kGroup / kOwn, kTokens = 16;  // kTokens to a block
 
 template <typename T>
-__global__ void __launch_bounds__(kLanes* kTokens) StoreKernel(const Dsv4StoreArgs args) {
+__global__ void __launch_bounds__(kLanes* kTokens, 4) StoreKernel(const Dsv4StoreArgs args) {
   const int64_t wanted = int64_t{blockIdx.x} * kTokens + threadIdx.y;
   const int64_t token = Min(wanted, args.tokens - 1);
+  const int32_t slot = args.slots[token], position = args.rotation.Position(token);
   const int first = threadIdx.x * kOwn;
-  const bool rotated = first >= Pages::kQuantized;
 
-  const auto packed =
-      LoadPacked<kOwn>(static_cast<const T*>(args.rows) + token * Pages::kWidth + first);
-  const int32_t slot = args.slots[token];
-  Angles<kOwn / 2> angles;
-  if (rotated) {
-    angles = ReadRow<kOwn / 2>(args.rotation, args.rotation.RowStart(token, 0),
-                               (first - Pages::kQuantized) / 2);
-  }
-  const Floats<kOwn> gain = Gain<kOwn>(args.weight, 0, first), x = Unpack(packed);
-  const float r = rsqrtf(WarpReduce(Dot(x, x), Plus{}, kLanes) / Pages::kWidth + args.eps);
-  Floats<kOwn> v = x * r * gain;
-  const uint8_t code = Pages::EncodeScale(WarpReduce(LargestMagnitude(v), Maximum{}, kGroupLanes));
+  Packed<T, kOwn> x[Pages::kGroups + 1];
+  const T* in = static_cast<const T*>(args.rows) + token * Pages::kWidth + first;
+#pragma unroll
+  for (int g = 0; g <= Pages::kGroups; ++g) x[g] = LoadPacked<kOwn>(in + g * Pages::kGroup);
+  FetchedRow<kOwn / 2> angles;
+  angles.Read(args.rotation, position, first / 2);
+  const bool stored = wanted == token && args.cache.Holds(slot);
+  const Pages::Token to = args.cache.At(stored ? slot : 0);
 
-  if (wanted != token || !args.cache.Holds(slot)) return;
-  const Pages::Token to = args.cache.At(slot);
-  if (rotated) {
-    TurnAdjacent(v, angles);
-    Store(to.rotated() + (first - Pages::kQuantized), v);
-  } else {
-    Store(to.quantized() + first, v * Pages::InverseScale(code));
-    if (threadIdx.x % kGroupLanes == 0) to.scales[threadIdx.x / kGroupLanes] = code;
+  float squares = 0;
+#pragma unroll
+  for (int g = 0; g <= Pages::kGroups; ++g) squares += Dot(Unpack(x[g]), Unpack(x[g]));
+  const float r = rsqrtf(WarpReduce(squares, Plus{}, kLanes) / Pages::kWidth + args.eps);
+  const auto weighted = [&](int g) {
+    const Floats<kOwn> v = Unpack(x[g]);
+    return args.weight ? v * Load<kOwn>(args.weight, g * Pages::kGroup + first) : v;
+  };
+
+  uint8_t own_code = 0;
+#pragma unroll
+  for (int g = 0; g < Pages::kGroups; ++g) {
+    const Floats<kOwn> v = weighted(g);
+    const uint8_t code = Pages::EncodeScale(WarpReduce(LargestMagnitude(v), Maximum{}, kLanes) * r);
+    if (threadIdx.x == g) own_code = code;
+    const auto quantized = Pack<Fp8>(v * (r * Pages::InverseScale(code)));
+    if (stored) StorePacked(to.quantized() + g * Pages::kGroup + first, quantized);
   }
+  if (!stored) return;
+  Floats<kOwn> v = weighted(Pages::kGroups) * r;
+  TurnAdjacent(v, angles.Convert(args.rotation));
+  Store(to.rotated() + first, v);
+  if (threadIdx.x < Pages::kGroups) to.scales[threadIdx.x] = own_code;
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kLanes* kTokens) ReadKernel(const Dsv4Rows args) {
   const int64_t token = int64_t{blockIdx.x} * kTokens + threadIdx.y;
   if (token >= args.tokens) return;
+  const int32_t slot = args.slots[token];
   const int first = threadIdx.x * kOwn;
-  Floats<kOwn> v = Splat<kOwn>(NaN());
-  if (const int32_t slot = args.slots[token]; args.cache.Holds(slot)) {
-    const Pages::Token from = args.cache.At(slot);
-    v = first >= Pages::kQuantized ? Load<kOwn>(from.rotated() + (first - Pages::kQuantized))
-                                   : Load<kOwn>(from.quantized() + first) *
-                                         Pages::DecodeScale(from.scales[first / Pages::kGroup]);
+  T* __restrict__ out = static_cast<T*>(args.rows) + token * Pages::kWidth + first;
+  if (!args.cache.Holds(slot)) {
+    for (int i = 0; i < Pages::kWidth; i += Pages::kGroup) Store(out + i, Splat<kOwn>(NaN()));
+    return;
   }
-  Store(static_cast<T*>(args.rows) + token * Pages::kWidth + first, v);
+  const Pages::Token from = args.cache.At(slot);
+#pragma unroll
+  for (int g = 0; g < Pages::kGroups; ++g) {
+    const Floats<kOwn> v = Load<kOwn>(from.quantized() + g * Pages::kGroup + first);
+    Store(out + g * Pages::kGroup, v * Pages::DecodeScale(from.scales[g]));
+  }
+  Store(out + Pages::kQuantized, Load<kOwn>(from.rotated() + first));
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ struct IndexerArgs {
   float* weights_out;
 
   // Given the largest magnitude of the transform, before kUnitary. NaN gives NaN.
-  static JK_INLINE float Scale(float amax) { return Max(amax * kUnitary, 1e-4f) / Fp8::kMax; }
+  static JK_INLINE float Scale(float amax) { return Max(amax * kUnitary, 1e-4f) * (1 / Fp8::kMax); }
 };
 
 void Dsv4IndexerQ(const Device& device, const IndexerArgs& args);

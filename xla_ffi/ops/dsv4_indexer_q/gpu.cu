@@ -11,19 +11,15 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kWidth = IndexerArgs::kWidth, kLanes = 4, kOwn = 16, kHeads = 32;
+constexpr int kWidth = IndexerArgs::kWidth, kLanes = 4, kOwn = 16, kRuns = 32;
 
-// Turns those of the elements from `first` on that are rotated, kPairs pairs to a table read.
-template <int kPairs>
-JK_DEVICE void TurnTail(const Rotation& rotation, int64_t row, int first, Floats<kOwn>& v) {
+// Turns those of the elements from `first` on that are rotated, for any rotary size.
+JK_DEVICE void TurnTail(const Rotation& rotation, int32_t position, int first, Floats<kOwn>& v) {
 #pragma unroll
-  for (int i = 0; i < kOwn; i += 2 * kPairs) {
+  for (int i = 0; i < kOwn; i += 2) {
     if (first + i < rotation.offset) continue;
-    const auto angles = ReadRow<kPairs>(rotation, row, (first + i - rotation.offset) / 2);
-#pragma unroll
-    for (int p = 0; p < kPairs; ++p) {
-      TurnPair(v[i + 2 * p], v[i + 2 * p + 1], angles.cos[p], angles.sin[p]);
-    }
+    const Angles<1> angle = ReadRow<1>(rotation, position, (first + i - rotation.offset) / 2);
+    TurnPair(v[i], v[i + 1], angle.cos[0], angle.sin[0]);
   }
 }
 
@@ -48,43 +44,62 @@ JK_DEVICE void HadamardOfHalf(Floats<kOwn>& v) {
   }
 }
 
-template <typename T, int kPairs>
-__global__ void __launch_bounds__(kLanes* kHeads)
-    IndexerKernel(const IndexerArgs args, Divisor heads) {
-  const uint32_t wanted = blockIdx.x * kHeads + threadIdx.y;
-  const int64_t head = Min<uint32_t>(wanted, args.tokens * args.heads - 1);
+// A row of the block takes a run of one token's heads. With kHalfTurned, exactly the second half of
+// a head is rotated, as in the model, and the angles stay in registers.
+template <typename T, bool kHalfTurned>
+__global__ void __launch_bounds__(kLanes* kRuns)
+    IndexerKernel(const IndexerArgs args, Divisor runs, int run) {
+  const uint32_t index = blockIdx.x * kRuns + threadIdx.y, token = runs.Quotient(index);
+  const int first_head = (index - token * runs.value) * run;
+  const int count = token < args.tokens ? Min<int>(run, args.heads - first_head) : 0;
   const int first = threadIdx.x * kOwn, second = first + kWidth / 2;
+  int64_t head = count > 0 ? token * args.heads + first_head : 0;
   const T* q = static_cast<const T*>(args.q) + head * kWidth;
-  const auto packed_low = LoadPacked<kOwn>(q + first), packed_high = LoadPacked<kOwn>(q + second);
-  const int64_t row = args.rotation.RowStart(heads.Quotient(head), 0);
-  const float weight = args.weights[head];
 
-  Floats<kOwn> low = Unpack(packed_low), high = Unpack(packed_high);
-  TurnTail<kPairs>(args.rotation, row, first, low);
-  TurnTail<kPairs>(args.rotation, row, second, high);
-  HadamardOfHalf(low), HadamardOfHalf(high);
+  auto next_low = LoadPacked<kOwn>(q + first), next_high = LoadPacked<kOwn>(q + second);
+  const int32_t position = args.rotation.Position(count > 0 ? token : 0);
+  Angles<kOwn / 2> angles;
+  if constexpr (kHalfTurned) angles = ReadRow<kOwn / 2>(args.rotation, position, first / 2);
+
+#pragma unroll 1
+  for (int h = 0; h < run; ++h, ++head) {
+    Floats<kOwn> low = Unpack(next_low), high = Unpack(next_high);
+    q += kWidth;
+    if (h + 1 < count) {
+      next_low = LoadPacked<kOwn>(q + first), next_high = LoadPacked<kOwn>(q + second);
+    }
+    if constexpr (kHalfTurned) {
+      TurnAdjacent(high, angles);
+    } else {
+      TurnTail(args.rotation, position, first, low),
+          TurnTail(args.rotation, position, second, high);
+    }
+    const float weight = h < count ? args.weights[head] : 0;
+    HadamardOfHalf(low), HadamardOfHalf(high);
 #pragma unroll
-  for (int i = 0; i < kOwn; ++i) Butterfly(low[i], high[i]);
+    for (int i = 0; i < kOwn; ++i) Butterfly(low[i], high[i]);
 
-  // One NaN makes the whole transform NaN, and so its largest magnitude too.
-  const float amax = fmaxf(LargestMagnitude(low), LargestMagnitude(high));
-  const float scale = IndexerArgs::Scale(WarpReduce(amax, Maximum{}, kLanes));
-  if (wanted != head) return;
-  const float factor = IndexerArgs::kUnitary / scale;
-  Store(args.q_fp8 + head * kWidth + first, low * factor);
-  Store(args.q_fp8 + head * kWidth + second, high * factor);
-  if (threadIdx.x == 0) args.weights_out[head] = weight * args.weight_scale * scale;
+    // One NaN makes the whole transform NaN, and so its largest magnitude too.
+    const float amax = fmaxf(LargestMagnitude(low), LargestMagnitude(high));
+    const float scale = IndexerArgs::Scale(WarpReduce(amax, Maximum{}, kLanes));
+    if (h >= count) continue;
+    const float factor = FastDivide(IndexerArgs::kUnitary, scale);
+    Store(args.q_fp8 + head * kWidth + first, low * factor);
+    Store(args.q_fp8 + head * kWidth + second, high * factor);
+    if (threadIdx.x == 0) args.weights_out[head] = weight * args.weight_scale * scale;
+  }
 }
 
 }  // namespace
 
 void Dsv4IndexerQ(const Device& device, const IndexerArgs& args) {
   RequireAligned(args.q, args.q_fp8, args.rotation.table.data);
-  const unsigned rows = Blocks(args.tokens * args.heads, 1);
+  const int run = args.tokens * args.heads >= 4096 * Multiprocessors() ? 8 : 1;
+  const unsigned runs = Blocks(args.heads, run), rows = Blocks(args.tokens * runs, 1);
   VisitFloat(args.dtype, [&](auto type) {
     using T = decltype(type);
-    Launch(args.rotation.size % kOwn == 0 ? IndexerKernel<T, kOwn / 2> : IndexerKernel<T, 1>,
-           {Blocks(rows, kHeads), dim3(kLanes, kHeads)}, device, args, Divisor(args.heads));
+    Launch(args.rotation.size == kWidth / 2 ? IndexerKernel<T, true> : IndexerKernel<T, false>,
+           {Blocks(rows, kRuns), dim3(kLanes, kRuns)}, device, args, Divisor(runs), run);
   });
 }
 

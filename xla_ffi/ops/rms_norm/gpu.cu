@@ -1,6 +1,6 @@
-// blockDim.x threads share a row. Each keeps its first kHeld vectors in registers between the two
-// passes, and reads any others again, from the cache.
+// blockDim.x threads share a row, and keep their vectors in registers between the two passes.
 #include "common/sum_partials.h"
+#include "gpu/async_copy.h"
 #include "gpu/index.h"
 #include "gpu/norm.h"
 #include "gpu/reduce.h"
@@ -11,162 +11,185 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kHeld = 2, kMaxThreads = 512;
+constexpr int kMaxThreads = 512;
+constexpr int kPrefetchBytes = 1 << 20;  // Much further ahead, lines are evicted before their use.
 
-// Calls body(column, slot) for this thread's vectors. slot is kHeld for those that are not held.
-template <int N, typename Body>
-JK_DEVICE void ForColumns(int64_t width, Body body) {
+// How a thread holds its share of a row: kHeld vectors of N. With kTail a row may have more, which
+// pass through one more slot, and are read again from the cache.
+template <typename T, int N, int kHeld, bool kTail>
+struct Share {
+  using Type = T;
+  using Slots = Packed<T, N>[kHeld + 1];
+  static constexpr int kVector = N, kSlots = kHeld;
+
+  template <typename Body>
+  static JK_DEVICE void ForHeld(int64_t width, Body body) {
 #pragma unroll
-  for (int slot = 0; slot < kHeld; ++slot) {
-    const int column = (slot * blockDim.x + threadIdx.x) * N;
-    if (column < width) body(column, slot);
+    for (int slot = 0; slot < kHeld; ++slot) {
+      const int column = (slot * blockDim.x + threadIdx.x) * N;
+      if (column < (kTail ? width : static_cast<int>(width))) body(column, slot);
+    }
   }
-#pragma unroll 2
-  for (int64_t column = (kHeld * blockDim.x + threadIdx.x) * N; column < width;
-       column += blockDim.x * N) {
-    body(column, kHeld);
-  }
-}
 
-template <int N, typename T>
-JK_DEVICE void LoadHeld(const T* row, int64_t width, Packed<T, N> (&held)[kHeld + 1]) {
-#pragma unroll
-  for (int slot = 0; slot < kHeld; ++slot) {
-    const int column = (slot * blockDim.x + threadIdx.x) * N;
-    if (column < width) held[slot] = LoadPacked<N>(row + column);
+  template <typename Body>
+  static JK_DEVICE void ForAll(int64_t width, Body body) {
+    ForHeld(width, body);
+    if constexpr (kTail) {
+      int64_t column = (kHeld * blockDim.x + threadIdx.x) * N;
+#pragma unroll 1
+      for (; column < width; column += blockDim.x * N) body(column, kHeld);
+    }
   }
-}
 
-template <typename T, int N, bool kResidual>
-__global__ void __launch_bounds__(kMaxThreads) ForwardKernel(const RmsNormArgs args) {
+  // Also prefetches the row that starts `ahead` elements later, unless that is 0.
+  static JK_DEVICE void Read(const T* row, int64_t width, int64_t ahead, Slots& slots) {
+    ForHeld(width, [&](int column, int slot) {
+      slots[slot] = LoadPacked<N>(row + column);
+      if (ahead) Prefetch(row + ahead + column);
+    });
+  }
+};
+
+template <typename S, bool kResidual>
+__global__ void __launch_bounds__(kMaxThreads, 2) ForwardKernel(const RmsNormArgs args, int lead) {
+  using T = typename S::Type;
+  constexpr int N = S::kVector;
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const int64_t start = row * args.width, width = row < args.rows ? args.width : 0;
   const T* x = static_cast<const T*>(args.x) + start;
   const T* residual = kResidual ? static_cast<const T*>(args.residual) + start : nullptr;
   T* total = kResidual ? static_cast<T*>(args.total) + start : nullptr;
 
-  Packed<T, N> held[kHeld + 1], added[kHeld + 1];
-  LoadHeld(x, width, held);
-  if constexpr (kResidual) LoadHeld(residual, width, added);
+  typename S::Slots held, added;
+  const int64_t ahead = kResidual && row + lead < args.rows ? lead * args.width : 0;
+  S::Read(x, width, ahead, held);
+  if constexpr (kResidual) S::Read(residual, width, ahead, added);
   float squares = 0;
-  ForColumns<N>(width, [&](int64_t column, int slot) {
-    if (slot == kHeld) held[slot] = LoadPacked<N>(x + column);
+  S::ForAll(width, [&](int64_t column, int slot) {
+    if (slot == S::kSlots) held[slot] = LoadPacked<N>(x + column);
     if constexpr (kResidual) {
-      if (slot == kHeld) added[slot] = LoadPacked<N>(residual + column);
+      if (slot == S::kSlots) added[slot] = LoadPacked<N>(residual + column);
       held[slot] = Pack<T>(Unpack(held[slot]) + Unpack(added[slot]));
       StorePacked(total + column, held[slot]);
     }
     squares += Dot(Unpack(held[slot]), Unpack(held[slot]));
   });
   const float r = rsqrtf(FastDivide(RowReduce(squares, Plus{}), args.width) + args.eps);
-  ForColumns<N>(width, [&](int64_t column, int slot) {
-    if (slot == kHeld) held[slot] = LoadPacked<N>((kResidual ? total : x) + column);
+  S::ForAll(width, [&](int64_t column, int slot) {
+    if (slot == S::kSlots) held[slot] = LoadPacked<N>((kResidual ? total : x) + column);
     Store(static_cast<T*>(args.y) + start + column,
           Unpack(held[slot]) * r * Gain<N>(args.weight, args.weight_offset, column));
   });
 }
 
 // Each row of threads walks the matrix with a fixed stride, and owns one row of partial sums.
-template <typename T, int N>
+template <typename S>
 __global__ void __launch_bounds__(kMaxThreads) BackwardKernel(const RmsNormBackwardArgs args) {
+  using T = typename S::Type;
+  constexpr int N = S::kVector, kTail = S::kSlots;
   const int64_t first = int64_t{blockIdx.x} * blockDim.y, stride = int64_t{gridDim.x} * blockDim.y;
   float* partial = args.weight_grad ? args.partials + (first + threadIdx.y) * args.width : nullptr;
-  Floats<N> sums[kHeld + 1] = {};
-  if (partial) {
-    ForColumns<N>(args.width, [&](int64_t column, int slot) {
-      if (slot == kHeld) Store(partial + column, sums[slot]);
-    });
-  }
+  const float per_element = FastDivide(1.0f, args.width);
+  Floats<N> sums[kTail + 1] = {}, gains[kTail + 1] = {};
+  S::ForAll(args.width, [&](int64_t column, int slot) {
+    if (slot < kTail) gains[slot] = Gain<N>(args.weight, args.weight_offset, column);
+    if (slot == kTail && partial) Store(partial + column, sums[slot]);
+  });
 
   for (int64_t base = first; base < args.rows; base += stride) {
     const int64_t row = base + threadIdx.y;
     const int64_t start = row * args.width, width = row < args.rows ? args.width : 0;
+    const int64_t ahead = row + stride < args.rows ? stride * args.width : 0;
     const T* x = static_cast<const T*>(args.x) + start;
     const T* y_grad = static_cast<const T*>(args.y_grad) + start;
-    Packed<T, N> xs[kHeld + 1], grads[kHeld + 1];
-    LoadHeld(x, width, xs);
-    LoadHeld(y_grad, width, grads);
+    const T* total_grad =
+        args.total_grad ? static_cast<const T*>(args.total_grad) + start : nullptr;
+    typename S::Slots xs = {}, grads = {}, added = {};
+    S::Read(x, width, ahead, xs);
+    S::Read(y_grad, width, ahead, grads);
+    if (total_grad) S::Read(total_grad, width, ahead, added);
     const auto g = [&](int64_t column, int slot) {
-      if (slot == kHeld) xs[slot] = LoadPacked<N>(x + column);
-      if (slot == kHeld) grads[slot] = LoadPacked<N>(y_grad + column);
-      return Unpack(grads[slot]) * Gain<N>(args.weight, args.weight_offset, column);
+      if (slot == kTail) {
+        xs[slot] = LoadPacked<N>(x + column), grads[slot] = LoadPacked<N>(y_grad + column);
+        gains[slot] = Gain<N>(args.weight, args.weight_offset, column);
+      }
+      return Unpack(grads[slot]) * gains[slot];
     };
 
-    float squares = 0, dot = 0;
-    ForColumns<N>(width, [&](int64_t column, int slot) {
+    Floats<2> dots = {};  // x with x, and x with g
+    S::ForAll(width, [&](int64_t column, int slot) {
       const Floats<N> scaled = g(column, slot), v = Unpack(xs[slot]);
-      squares += Dot(v, v), dot += Dot(v, scaled);
+      dots[0] += Dot(v, v), dots[1] += Dot(v, scaled);
     });
-    const float r = rsqrtf(FastDivide(RowReduce(squares, Plus{}), args.width) + args.eps);
-    const float mean = FastDivide(RowReduce(dot, Plus{}) * r, args.width);
-    ForColumns<N>(width, [&](int64_t column, int slot) {
+    dots = RowReduce(dots, Plus{}) * per_element;
+    const float r = rsqrtf(dots[0] + args.eps), mean = dots[1] * r;
+    S::ForAll(width, [&](int64_t column, int slot) {
       const Floats<N> scaled = g(column, slot), n = Unpack(xs[slot]) * r;
       Floats<N> grad = (scaled + n * -mean) * r;
-      if (args.total_grad) {
-        grad = grad + Load<N>(static_cast<const T*>(args.total_grad) + start + column);
+      if (total_grad) {
+        grad = grad + (slot == kTail ? Load<N>(total_grad + column) : Unpack(added[slot]));
       }
       Store(static_cast<T*>(args.x_grad) + start + column, grad);
-      if (slot == kHeld && partial) sums[slot] = Load<N>(partial + column);
+      if (slot == kTail && partial) sums[slot] = Load<N>(partial + column);
       sums[slot] = sums[slot] + Unpack(grads[slot]) * n;
-      if (slot == kHeld && partial) Store(partial + column, sums[slot]);
+      if (slot == kTail && partial) Store(partial + column, sums[slot]);
     });
   }
-
-  if (partial) {
-    ForColumns<N>(args.width, [&](int64_t column, int slot) {
-      if (slot < kHeld) Store(partial + column, sums[slot]);
-    });
-  }
+  if (!partial) return;
+  S::ForHeld(args.width, [&](int column, int slot) { Store(partial + column, sums[slot]); });
 }
 
-dim3 BlockFor(int64_t vectors, int64_t max_rows) {
-  const int wanted = Min<int64_t>(CeilDiv(vectors, kHeld), kMaxThreads);
+// Calls launch(Share{}, block) with the widest vectors that the rows allow.
+template <int kHeld, typename Launcher>
+void Dispatch(const NormShape& shape, bool aligned, int64_t max_block_rows, Launcher launch) {
+  const bool wide = aligned && Aligned(shape.weight.data) && shape.width % 8 == 0;
+  const int64_t vectors = shape.width / (wide ? 8 : 1);
+  // A few rows wait only for latency, which is least with the most threads.
+  const int per_thread = shape.rows < Multiprocessors() ? 1 : kHeld;
+  const int wanted = Min<int64_t>(CeilDiv(vectors, per_thread), kMaxThreads);
   const int threads =
       wanted <= kWarpSize ? NextPowerOfTwo(wanted) : CeilDiv(wanted, kWarpSize) * kWarpSize;
   const int fewest = Max(kWarpSize / threads, 1);  // A block is whole warps.
-  return dim3(threads, Max<int64_t>(Min<int64_t>(256 / threads, max_rows) / fewest, 1) * fewest);
+  const int rows = Max<int64_t>(Min<int64_t>(128 / threads, max_block_rows) / fewest, 1) * fewest;
+  VisitFloat(shape.dtype, [&](auto type) {
+    using T = decltype(type);
+    if (!wide) return launch(Share<T, 1, 1, true>{}, dim3(threads, rows));
+    if (vectors > kHeld * threads) return launch(Share<T, 8, 2, true>{}, dim3(threads, rows));
+    launch(Share<T, 8, kHeld, false>{}, dim3(threads, rows));
+  });
 }
 
-// Calls launch(T{}, N) with the widest vectors that the rows allow.
-template <typename Launcher>
-void Dispatch(const NormShape& shape, bool aligned, Launcher launch) {
-  VisitFloat(shape.dtype, [&](auto type) {
-    if (aligned && Aligned(shape.weight.data) && shape.width % 8 == 0) {
-      launch(type, std::integral_constant<int, 8>{});
-    } else {
-      launch(type, std::integral_constant<int, 1>{});
-    }
+// With a residual a thread holds half as many vectors of each, and rows are prefetched.
+template <bool kResidual>
+void LaunchForward(const Device& device, const RmsNormArgs& args) {
+  const int lead = kPrefetchBytes / Max<int64_t>(args.width * SizeOf(args.dtype), 1);
+  const bool aligned = Aligned(args.x, args.residual, args.y, args.total);
+  Dispatch<kResidual ? 2 : 4>(args, aligned, args.rows, [&](auto share, dim3 block) {
+    Launch(ForwardKernel<decltype(share), kResidual>, {Blocks(args.rows, block.y), block}, device,
+           args, lead);
   });
 }
 
 }  // namespace
 
 void RmsNorm(const Device& device, const RmsNormArgs& args) {
-  Dispatch(args, Aligned(args.x, args.residual, args.y, args.total), [&](auto type, auto n) {
-    using T = decltype(type);
-    constexpr int N = decltype(n)::value;
-    const dim3 block = BlockFor(args.width / N, args.rows);
-    Launch(args.residual ? ForwardKernel<T, N, true> : ForwardKernel<T, N, false>,
-           {Blocks(args.rows, block.y), block}, device, args);
-  });
+  args.residual ? LaunchForward<true>(device, args) : LaunchForward<false>(device, args);
 }
 
 void RmsNormBackward(const Device& device, const RmsNormBackwardArgs& args) {
   const bool aligned = Aligned(args.x, args.y_grad, args.total_grad, args.x_grad, args.partials);
-  Dispatch(args, aligned, [&](auto type, auto n) {
-    constexpr int N = decltype(n)::value;
-    const dim3 block = BlockFor(args.width / N, args.weight_grad ? args.partial_rows : args.rows);
-    int64_t blocks = Blocks(args.rows, block.y);
+  const int64_t most = args.weight_grad ? args.partial_rows : args.rows;
+  Dispatch<2>(args, aligned, most, [&](auto share, dim3 block) {
+    const auto kernel = BackwardKernel<decltype(share)>;
+    int64_t blocks =
+        Min<int64_t>(Blocks(args.rows, block.y), ResidentBlocks(kernel, block.x * block.y));
     if (args.weight_grad) {
       Require(args.partial_rows >= block.y, "partials has too few rows");
-      const int resident = ResidentBlocks(BackwardKernel<decltype(type), N>, block.x * block.y);
-      blocks = Min(blocks, Min<int64_t>(resident, args.partial_rows / block.y));
+      blocks = Min<int64_t>(blocks, args.partial_rows / block.y);
     }
-    Launch(BackwardKernel<decltype(type), N>, {dim3(blocks), block}, device, args);
-    if (args.weight_grad) {
-      SumPartials(device, args.partials, blocks * block.y, args.width, args.width,
-                  args.weight_grad);
-    }
+    Launch(kernel, {dim3(blocks), block}, device, args);
+    if (!args.weight_grad) return;
+    SumPartials(device, args.partials, blocks * block.y, args.width, args.width, args.weight_grad);
   });
 }
 

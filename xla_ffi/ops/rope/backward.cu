@@ -2,22 +2,11 @@
 //   x_grad = r (g gain - n mean(g gain n)) + sum_grad,   weight_grad = the sum of g n.
 // Each block adds its share of weight_grad into its own row of partial sums.
 #include "common/sum_partials.h"
-#include "gpu/reduce.h"
 #include "ops/rope/gpu_tiling.h"
 
 namespace jk {
 namespace rope {
 namespace {
-
-struct Statistics {
-  float r, mean;
-};
-
-JK_DEVICE Statistics Reduce(const RopeArgs& args, float squares, float dot) {
-  const float per_element = FastDivide(1.0f, args.head_dim);
-  const float r = rsqrtf(WarpReduce(squares, Plus{}, blockDim.x) * per_element + args.eps);
-  return {r, WarpReduce(dot, Plus{}, blockDim.x) * r * per_element};
-}
 
 template <typename T, int W>
 JK_DEVICE void Finish(const HeadGroup& group, const Unit<W>& unit, int64_t start, Values<W> grad) {
@@ -31,7 +20,7 @@ JK_DEVICE uint32_t BlocksOfWork(const RopeArgs& args, const Tiling& tiling, int 
 }
 
 template <typename T, Pairing kPairing>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(kThreads, 4)
     WideKernel(const JK_GRID_CONSTANT RopeArgs args, const JK_GRID_CONSTANT Tiling tiling) {
   const GroupBlock block = LocateBlock(tiling);
   const HeadGroup& group = args.groups[block.group];
@@ -49,18 +38,23 @@ __global__ void __launch_bounds__(kThreads, 2)
     int64_t start = run.row * group.out_stride + first;
 
     auto next_grad = unit.Read(grads), next_x = unit.Read(saved + start, group.normalize);
-    const Turn<kWide, kPairing> turn(args.rotation, run.token, unit);
+    const Turn<kWide, kPairing> turn(args.rotation, run, unit);
 #pragma unroll 1
     for (int h = 0; h < tiling.run; ++h, start += args.head_dim) {
       Values<kWide> g = turn(unit, Unpack(next_grad));
       const Values<kWide> x = Unpack(next_x);
       next_grad = unit.Read(grads += args.head_dim, h + 1 < run.count);
       next_x = unit.Read(saved + start + args.head_dim, h + 1 < run.count && group.normalize);
+      if (h + 2 < run.count) {
+        unit.Prefetch(grads + args.head_dim);
+        if (group.normalize) unit.Prefetch(saved + start + 2 * args.head_dim);
+      }
       if (group.normalize) {
-        const Values<kWide> product = g * x;
-        const auto [r, mean] = Reduce(args, Dot(x, x), Dot(product, gains));
-        if (h < run.count) sums = sums + product * r;
-        g = (g * gains + x * -(r * mean)) * r;
+        const float r = InverseRms(args, Dot(x, x));
+        const Values<kWide> n = x * r;
+        if (h < run.count) sums = sums + g * n;
+        g = g * gains;
+        g = (g + n * -HeadMean(args, Dot(g, n))) * r;
       }
       if (h < run.count) Finish<T>(group, unit, start, g);
     }
@@ -93,14 +87,13 @@ __global__ void __launch_bounds__(kWarpSize)
     const int64_t start = run.row * group.out_stride + first;
     const auto gradient = [&](const Unit<1>& unit) {
       const T* grads = static_cast<const T*>(group.in) + run.row * group.in_stride + first;
-      return Turn<1, Pairing::kHalves>(args.rotation, run.token, unit)(unit,
-                                                                       Unpack(unit.Read(grads)));
+      return Turn<1, Pairing::kHalves>(args.rotation, run, unit)(unit, Unpack(unit.Read(grads)));
     };
     const auto saved = [&](const Unit<1>& unit) {
       return Unpack(unit.Read(static_cast<const T*>(group.saved) + start, group.normalize));
     };
 
-    Statistics statistics{1, 0};
+    float r = 1, mean = 0;
     if (group.normalize) {
       float squares = 0, dot = 0;
       for (int u = threadIdx.x; u < units; u += kWarpSize) {
@@ -108,13 +101,12 @@ __global__ void __launch_bounds__(kWarpSize)
         const Values<1> x = saved(unit);
         squares += Dot(x, x), dot += Dot(gradient(unit) * x, unit.Gains(args, group));
       }
-      statistics = Reduce(args, squares, dot);
+      r = InverseRms(args, squares), mean = HeadMean(args, dot) * r;
     }
     for (int u = threadIdx.x; u < units; u += kWarpSize) {
       const Unit<1> unit(args, group, u, true);
-      const Values<1> g = gradient(unit), n = saved(unit) * statistics.r;
-      Finish<T>(group, unit, start,
-                (g * unit.Gains(args, group) + n * -statistics.mean) * statistics.r);
+      const Values<1> g = gradient(unit), n = saved(unit) * r;
+      Finish<T>(group, unit, start, (g * unit.Gains(args, group) + n * -mean) * r);
       if (group.partials) {
         float* partial = group.partials + int64_t{block.index} * args.head_dim;
         unit.Write(partial, Pack<float>(Unpack(unit.Read(partial, index != block.index)) + g * n));

@@ -100,6 +100,8 @@ void Forward(const Call& call) {
     if (group.heads == 0) continue;
     group.out = Heads(args, g, call.Out(kNames[g].out));
     group.residual = Heads(args, g, call.OptionalIn(kNames[g].residual));
+    Require(!group.residual || args.rotation.pairing != Pairing::kDense,
+            "a residual needs a table");
     if (group.residual) group.sum = Heads(args, g, call.Out(kNames[g].sum));
   }
   Rope(call.device, args);

@@ -1,4 +1,3 @@
-#include "gpu/reduce.h"
 #include "ops/rope/gpu_tiling.h"
 
 namespace jk {
@@ -46,9 +45,10 @@ class Destination {
     if (args.cache_dtype == args.dtype && group.cache.contiguous()) {
       return unit.Write(static_cast<T*>(group.cache.data) + row, rounded);
     }
+    Packed<T, W> packed = rounded.a;
 #pragma unroll 1
-    for (int chunk = 0; chunk < unit.has_a + unit.has_b; ++chunk) {
-      Floats<W> v = Unpack(chunk ? rounded.b : rounded.a);
+    for (int chunk = 0; chunk < unit.has_a + unit.has_b; ++chunk, packed = rounded.b) {
+      Floats<W> v = Unpack(packed);
       const int d = chunk ? unit.b : unit.a;
       if (args.cache_dtype == args.dtype) {
         StoreChunk<T>(group.cache, row, d, v);
@@ -75,29 +75,46 @@ JK_DEVICE Values<W> WithResidual(const HeadGroup& group, const Unit<W>& unit, in
   return Unpack(chunks);
 }
 
-JK_DEVICE float InverseRms(const RopeArgs& args, float squares) {
-  return rsqrtf(FastDivide(WarpReduce(squares, Plus{}, blockDim.x), args.head_dim) + args.eps);
+template <typename T>
+JK_DEVICE void StartCopy(Packed<T, kWide>* shared, const T* global, bool present) {
+#pragma unroll
+  for (int i = 0; i < sizeof(*shared) / kChunkBytes; ++i) {
+    CopyChunkAsync(reinterpret_cast<Chunk*>(shared) + i, reinterpret_cast<const Chunk*>(global) + i,
+                   present ? kChunkBytes : 0);
+  }
 }
 
-template <typename T, Pairing kPairing, bool kCached>
-__global__ void __launch_bounds__(kThreads)
+// A thread fetches its whole run into shared memory at once, which keeps more bytes in flight than
+// registers could. kExtras allows residuals and caches, which cost registers.
+template <typename T, Pairing kPairing, bool kExtras>
+__global__ void __launch_bounds__(kThreads, kExtras ? 4 : 6)
     WideKernel(const JK_GRID_CONSTANT RopeArgs args, const JK_GRID_CONSTANT Tiling tiling) {
   const GroupBlock block = LocateBlock(tiling);
   const HeadGroup& group = args.groups[block.group];
   const Run run = LocateRun(args, tiling, block.group, block.index);
   const Unit<kWide> unit(args, group, threadIdx.x, run.count > 0);
-  const T* in = static_cast<const T*>(group.in);
   int64_t start = run.row * group.in_stride + int64_t{run.first} * args.head_dim;
 
-  auto next = unit.Read(in + start);
-  const Destination<T, kCached> destination(args, tiling, group, run);
-  const Values<kWide> gains = unit.Gains(args, group);
-  const Turn<kWide, kPairing> turn(args.rotation, run.token, unit);
+  const int threads = blockDim.x * blockDim.y;
+  auto* staged = DynamicShared<Packed<T, kWide>>() + threadIdx.y * blockDim.x + threadIdx.x;
+  const T* a = static_cast<const T*>(group.in) + start + (unit.has_a ? unit.a : 0);
+  const T* b = static_cast<const T*>(group.in) + start + (unit.has_b ? unit.b : 0);
 #pragma unroll 1
-  for (int h = 0; h < tiling.run; ++h, start += args.head_dim) {
-    const auto chunks = next;
-    next = unit.Read(in + start + args.head_dim, h + 1 < run.count);
-    Values<kWide> v = WithResidual(group, unit, start, chunks, h < run.count);
+  for (int h = 0; h < run.count; ++h, a += args.head_dim, b += args.head_dim) {
+    StartCopy(staged + 2 * h * threads, a, unit.has_a);
+    StartCopy(staged + (2 * h + 1) * threads, b, unit.has_b);
+  }
+  CommitCopies();
+  const auto weights = unit.FetchWeights(group);
+  const Destination<T, kExtras> destination(args, tiling, group, run);
+  const Turn<kWide, kPairing> turn(args.rotation, run, unit);
+  const Values<kWide> gains = unit.Gains(args, group, weights);
+  WaitForCopies<0>();
+
+#pragma unroll 1
+  for (int h = 0; h < tiling.run; ++h, start += args.head_dim, staged += 2 * threads) {
+    const Both<Packed<T, kWide>> chunks = {staged[0], staged[threads]};
+    Values<kWide> v = WithResidual(group, unit, start, chunks, kExtras && h < run.count);
     if (kPairing != Pairing::kDense && group.normalize) v = v * InverseRms(args, Dot(v, v)) * gains;
     if (h < run.count) destination.Put(args, group, unit, h, turn(unit, v));
   }
@@ -128,7 +145,7 @@ __global__ void __launch_bounds__(kWarpSize)
   const Destination<T, true> destination(args, tiling, group, run);
   for (int u = threadIdx.x; u < units; u += kWarpSize) {
     const Unit<1> unit(args, group, u, true);
-    const Turn<1, kPairing> turn(args.rotation, run.token, unit);
+    const Turn<1, kPairing> turn(args.rotation, run, unit);
     destination.Put(args, group, unit, 0, turn(unit, read(unit) * r * unit.Gains(args, group)));
   }
 }
@@ -140,20 +157,26 @@ auto ChooseKernel(const RopeArgs& args, bool wide) {
     return wide ? WideKernel<T, Pairing::kDense, false> : AnyShapeKernel<T, Pairing::kDense>;
   }
   if (!wide) return AnyShapeKernel<T, kHalves>;  // Its units are pairs, however those lie.
+  const bool extras = args.slots || args.groups[0].residual || args.groups[1].residual;
   if (args.rotation.pairing == kHalves) {
-    return args.slots ? WideKernel<T, kHalves, true> : WideKernel<T, kHalves, false>;
+    return extras ? WideKernel<T, kHalves, true> : WideKernel<T, kHalves, false>;
   }
-  return args.slots ? WideKernel<T, kAdjacent, true> : WideKernel<T, kAdjacent, false>;
+  return extras ? WideKernel<T, kAdjacent, true> : WideKernel<T, kAdjacent, false>;
 }
 
 }  // namespace
 }  // namespace rope
 
 void Rope(const Device& device, const RopeArgs& args) {
-  const rope::Plan plan = rope::MakePlan(args, /*longest_run=*/4);
+  using namespace rope;
   VisitFloat(args.dtype, [&](auto type) {
-    gpu::Launch(rope::ChooseKernel<decltype(type)>(args, plan.wide), {plan.blocks(), plan.block},
-                device, args, plan.tiling);
+    using T = decltype(type);
+    // Short runs suit memory best. Longer ones spread the cost of finding angles or slots.
+    const bool costly = args.rotation.axes > 1 || args.slots;
+    const Plan plan = MakePlan(args, /*longest_run=*/(costly ? 16 : 8) / sizeof(T));
+    const size_t staged = plan.tiling.run * plan.block.x * plan.block.y * 2 * kWide * sizeof(T);
+    Launch(ChooseKernel<T>(args, plan.wide), {plan.blocks(), plan.block, plan.wide ? staged : 0},
+           device, args, plan.tiling);
   });
 }
 

@@ -6,8 +6,10 @@
 // shape, a warp loops over the units of one head. Each block stays within one group of heads.
 #pragma once
 
+#include "gpu/async_copy.h"
 #include "gpu/index.h"
 #include "gpu/norm.h"
+#include "gpu/reduce.h"
 #include "gpu/rotation.h"
 #include "ops/rope/rope.h"
 
@@ -15,7 +17,7 @@ namespace jk::rope {
 
 using namespace gpu;
 
-inline constexpr int kWide = 8, kThreads = 256;
+inline constexpr int kWide = 8, kThreads = 128;
 
 struct Tiling {
   int run;                                // heads in a run
@@ -27,7 +29,8 @@ struct Tiling {
 // The heads that one row of a block works on.
 struct Run {
   uint32_t row, token;
-  int first, count;  // The count is 0 or less past the end.
+  int first, count;  // The count is 0 past the end.
+  Positions positions;
 };
 
 struct GroupBlock {
@@ -45,7 +48,9 @@ JK_DEVICE Run LocateRun(const RopeArgs& args, const Tiling& tiling, int g, uint3
   const uint32_t index = block * blockDim.y + threadIdx.y, row = tiling.runs[g].Quotient(index);
   const int first = (index - row * tiling.runs[g].value) * tiling.run;
   const int count = row < args.rows ? Min(tiling.run, args.groups[g].heads - first) : 0;
-  return {row, tiling.shards.Quotient(row), first, count};
+  const uint32_t token = count > 0 ? tiling.shards.Quotient(row) : 0;
+  // Read first, since the angles wait for them.
+  return {row, token, first, count, ReadPositions(args.rotation, token)};
 }
 
 JK_INLINE int UnitCount(int head_dim, int rotary_size, int w) {
@@ -97,10 +102,30 @@ struct Unit {
     if (has_b) StorePacked(head + b, chunks.b);
   }
 
+  template <typename T>
+  JK_DEVICE void Prefetch(const T* head) const {
+    if (has_a) gpu::Prefetch(head + a);
+    if (has_b) gpu::Prefetch(head + b);
+  }
+
+  JK_DEVICE Both<Fetched<W>> FetchWeights(const HeadGroup& group) const {
+    Both<Fetched<W>> weights;
+    if (group.weight) {
+      weights.a.Read(group.weight, has_a ? a : 0), weights.b.Read(group.weight, has_b ? b : 0);
+    }
+    return weights;
+  }
+
+  // weight + offset, or 1 without a weight.
+  static JK_DEVICE Both<Floats<W>> Gains(const RopeArgs& args, const HeadGroup& group,
+                                         const Both<Fetched<W>>& weights) {
+    if (!group.weight) return {Splat<W>(1.0f), Splat<W>(1.0f)};
+    return {weights.a.Convert(group.weight.dtype) + Splat<W>(args.weight_offset),
+            weights.b.Convert(group.weight.dtype) + Splat<W>(args.weight_offset)};
+  }
+
   JK_DEVICE Both<Floats<W>> Gains(const RopeArgs& args, const HeadGroup& group) const {
-    const AnyFloats weight = has_a ? group.weight : AnyFloats{};
-    return {Gain<W>(weight, args.weight_offset, a),
-            Gain<W>(weight, args.weight_offset, has_b ? b : a)};
+    return Gains(args, group, FetchWeights(group));
   }
 };
 
@@ -132,27 +157,44 @@ JK_DEVICE float Dot(const Values<W>& x, const Values<W>& y) {
   return Dot(x.a, y.a) + Dot(x.b, y.b);
 }
 
+// The mean over a head, given each lane's sum.
+JK_DEVICE float HeadMean(const RopeArgs& args, float sum) {
+  return WarpReduce(sum, Plus{}, blockDim.x) * FastDivide(1.0f, args.head_dim);
+}
+
+JK_DEVICE float InverseRms(const RopeArgs& args, float squares) {
+  return rsqrtf(HeadMean(args, squares) + args.eps);
+}
+
 // The rotation of one unit of one token.
 template <int W, Pairing kPairing>
 class Turn {
   // Adjacent pairs lie within a wide chunk; all others lie across the two chunks.
   static constexpr bool kWithin = kPairing == Pairing::kAdjacent && W > 1;
   static constexpr int N = kWithin ? W / 2 : W;
-  Angles<N> a_, b_;
+  Angles<N> a_ = {}, b_ = {};
 
  public:
-  JK_DEVICE Turn(const Rotation& rotation, int64_t token, const Unit<W>& unit) {
+  JK_DEVICE Turn(const Rotation& rotation, const Run& run, const Unit<W>& unit) {
     if (!unit.rotated) return;
     if constexpr (kPairing == Pairing::kDense) {
-      const int64_t row = token * rotation.size;
+      const int64_t row = int64_t{run.token} * rotation.size;
       const auto into_a = Load<W>(rotation.sin, row + unit.a) * -1.0f;
       const auto into_b = Load<W>(rotation.sin, row + unit.b);
       a_ = {Load<W>(rotation.cos, row + unit.a), rotation.transposed ? into_b : into_a};
       b_ = {Load<W>(rotation.cos, row + unit.b), rotation.transposed ? into_a : into_b};
     } else {
-      a_ = ReadAngles<N>(rotation, token, unit.index * N);
-      if constexpr (kWithin)
-        b_ = ReadAngles<N>(rotation, token, unit.index * N + rotation.size / 4);
+      const int32_t position = run.positions.time;
+      const int first = unit.index * N, second = first + rotation.size / 4;
+      FetchedRow<N> row_a, row_b;
+      row_a.Read(rotation, position, first);
+      if constexpr (kWithin) row_b.Read(rotation, position, second);
+      a_ = row_a.Convert(rotation);
+      if constexpr (kWithin) b_ = row_b.Convert(rotation);
+      if (rotation.axes > 1) {
+        TakeOtherAxes(rotation, run.positions, first, a_);
+        if constexpr (kWithin) TakeOtherAxes(rotation, run.positions, second, b_);
+      }
       if (rotation.transposed) {
         a_.sin = a_.sin * -1.0f;
         if constexpr (kWithin) b_.sin = b_.sin * -1.0f;
@@ -202,7 +244,7 @@ inline Plan MakePlan(const RopeArgs& args, int longest_run) {
     const int lanes = NextPowerOfTwo(units);
     // Small calls want many short threads in many blocks, since they wait only for latency.
     const int64_t per_multiprocessor = heads * lanes / Multiprocessors();
-    plan.block = dim3(lanes, (per_multiprocessor < kThreads ? kWarpSize : kThreads) / lanes);
+    plan.block = dim3(lanes, (per_multiprocessor < kThreads ? 64 : kThreads) / lanes);
     while (plan.tiling.run < longest_run && per_multiprocessor >= 4096 * plan.tiling.run) {
       plan.tiling.run *= 2;
     }
