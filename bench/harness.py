@@ -109,8 +109,5 @@ def _measure_call(row: Row) -> Result:
     del output
 
     clock = timing.wall_seconds if row.wall_clock else timing.seconds
-    if timing.on_gpu():
-        floor = size / timing.gpu_copy_bandwidth()
-    else:
-        floor = timing.cpu_copy_seconds(size)
+    floor = timing.copy_seconds(size)
     return Result(row.name, clock(ours), {n: clock(run) for n, run in peers.items()}, floor, error)

@@ -222,11 +222,7 @@ def _floor(model: models.Decoder, tokens_in_cache: int) -> float:
     config = model.config
     head = model.embedding if model.head is None else model.head
     cache = 2 * 2 * config.num_layers * config.num_kv_heads * config.head_dim * tokens_in_cache
-    return copy_seconds(size_of(model.layers, head) + cache)
-
-
-def copy_seconds(size: int) -> float:
-    return size / timing.gpu_copy_bandwidth() if timing.on_gpu() else timing.cpu_copy_seconds(size)
+    return timing.copy_seconds(size_of(model.layers, head) + cache)
 
 
 def measure(

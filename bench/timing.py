@@ -76,7 +76,9 @@ def gpu_copy_bandwidth() -> float:
     return 2 * 2**30 / seconds(copier(2**30))
 
 
-def cpu_copy_seconds(size: int) -> float:
-    """The time to read and write `size` bytes in all. A large result costs page faults, which an
-    op with several smaller results may not pay, so this is the best of several ways to cut it."""
+def copy_seconds(size: int) -> float:
+    """The time in which a copy reads and writes `size` bytes in all."""
+    if on_gpu():
+        return size / gpu_copy_bandwidth()
+    # A large result costs page faults, which an op with several smaller ones may not pay.
     return min(wall_seconds(copier(size // 2, pieces)) for pieces in (1, 2, 4))

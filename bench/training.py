@@ -12,7 +12,7 @@ from flax import nnx
 
 from bench import plain_decoder, timing
 from bench.harness import Result, SelfTimedRow, faster_than, size_of
-from bench.model import QWEN3_06B, SMOLLM2_135M, copy_seconds, random_model
+from bench.model import QWEN3_06B, SMOLLM2_135M, random_model
 from jaxkernels import models
 
 OPTIMIZER = optax.adamw(1e-5)
@@ -55,7 +55,7 @@ def measure(name: str, config: models.Config, batch: int, length: int) -> Result
     if not error < 0.02:
         raise AssertionError(f"{name}: the loss or the gradient's norm is off by {error:.2g}")
     name += f", {_gigabytes(ours):.2f} GB against {_gigabytes(plain):.2f}"
-    floor = copy_seconds(6 * size_of(params))  # each weight and its two moments, read and written
+    floor = timing.copy_seconds(6 * size_of(params))  # weights and two moments, in and out
     peers = {"XLA": timing.wall_seconds(plain, 4)}
     return Result(name, timing.wall_seconds(ours, 4), peers, floor, error)
 
