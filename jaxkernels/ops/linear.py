@@ -64,12 +64,12 @@ def _scratch(backend: str, x: Shaped, qtype: str | None, **_: Any) -> Any:
     """Room for x as the kernel reads it, in whole tiles: float32, int8 with scales, or bfloat16."""
     tokens, width = _tokens(x), x.shape[-1]
     if backend == "cpu":
-        size = (tokens + 11) * _round_up(width, 32) * (4 if qtype is None else 1.5)
+        size = (tokens + 11) * _round_up(width, 32) // 2 * (8 if qtype is None else 3)
     elif tokens > 1:
         size = _round_up(tokens, 32) * _round_up(width, 128) * 2
     else:
         return {}
-    return {"scratch": jax.ShapeDtypeStruct((int(size) + 64,), jnp.uint8)}
+    return {"scratch": jax.ShapeDtypeStruct((size + 64,), jnp.uint8)}
 
 
 def _lower(backend: str, **arguments: Any) -> jax.Array:

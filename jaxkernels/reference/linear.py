@@ -16,7 +16,7 @@ def matmul(a: jax.Array, b: jax.Array, axes: Any, dtype: Any = None) -> jax.Arra
     on a GPU. XLA's CPU back end might then add in 16 bits, so references leave it out.
     """
     if a.dtype != b.dtype:
-        common = jnp.promote_types(widen(a).dtype, b.dtype)
+        common = jnp.promote_types(widen(a).dtype, widen(b).dtype)
         a, b = a.astype(common), b.astype(common)
     product = jnp.tensordot(
         a,
