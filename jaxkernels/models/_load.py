@@ -109,7 +109,7 @@ def _skeleton(config: Config, **options: Any) -> Decoder:
     with nnx.use_eager_sharding(False):
         model = jax.eval_shape(lambda: Decoder(smallest, rngs=nnx.Rngs(0), **options))
     shapes, layer = jax.tree.flatten(model.layers[0])
-    model.layers = nnx.List(layer.unflatten(shapes) for _ in range(config.num_layers))
+    model.layers = nnx.List(jax.tree.unflatten(layer, shapes) for _ in range(config.num_layers))
     for block, window in zip(model.layers, config.windows or (), strict=False):
         block.attention.window = window
     model.config = config

@@ -64,8 +64,8 @@ def open_checkpoint(source: _source.Source) -> Checkpoint:
             stored[name] = Tensor(tuple(view.get_shape()), functools.partial(file.get_tensor, name))
     if config.tied_embeddings and "lm_head.weight" in stored:
         # Usually a copy. As in transformers, a head that differs is kept in spite of the setting.
-        pair = (stored.get(name) for name in ("lm_head.weight", "model.embed_tokens.weight"))
-        if np.array_equal(*(tensor and tensor.read() for tensor in pair)):
+        head, embedding = stored["lm_head.weight"], stored.get("model.embed_tokens.weight")
+        if embedding is None or np.array_equal(head.read(), embedding.read()):
             del stored["lm_head.weight"]
         else:
             config = dataclasses.replace(config, tied_embeddings=False)
