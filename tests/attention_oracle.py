@@ -165,3 +165,17 @@ def random_problem(
     q = rng.standard_normal((rows, num_heads, dim), np.float32).astype(dtype)
     k, v = k.astype(cache_dtype or dtype), v.astype(cache_dtype or dtype)
     return Problem(q, k, v, tables, np.asarray(lengths, np.int32), starts, layout, scales, options)
+
+
+def random_dsv4_cache(rng, pages, page_size):
+    """DeepSeek-V4's pages, packed here, and their rows in float64. Slot 0 holds NaN."""
+    slots = pages * page_size
+    codes = (64 * rng.standard_normal((slots, 448))).astype(jnp.float8_e4m3fn)
+    rotated = rng.standard_normal((slots, 64)).astype(jnp.bfloat16)
+    exponents = rng.integers(119, 123, (slots, 8), np.uint8)
+    codes[0] = np.nan
+    values = codes.astype(np.float64) * np.repeat(2.0 ** (exponents[:, :7] - 127.0), 64, axis=1)
+    records = np.hstack([codes.view(np.uint8), rotated.view(np.uint8)])
+    packed = np.hstack([records.reshape(pages, -1), exponents.reshape(pages, -1)])
+    padded = np.pad(packed, ((0, 0), (0, -packed.shape[1] % 576)), constant_values=255)
+    return padded, np.hstack([values, rotated.astype(np.float64)])

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,6 +77,37 @@ def test_tuned_shapes(layout, queries, dim, dtype, cache_dtype):
     random_problem(
         (700, 20, 333), queries, dim=dim, dtype=dtype, cache_dtype=cache_dtype, layout=layout
     ).check()
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="only Hopper GPUs have two kernels")
+@layouts
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_the_portable_prefill_kernel(layout, dim, dtype, monkeypatch):
+    monkeypatch.setenv("JAXKERNELS_GPU_ISA", "portable")
+    random_problem((700, 20, 333), (1, 20, 70), dim=dim, dtype=dtype, layout=layout).check()
+
+
+def test_more_blocks_of_rows_than_a_gpu_runs_at_once():
+    queries = [3, 17, 0, 40, 2] * 12
+    random_problem([n * 7 for n in queries], queries, heads=(16, 8), window=200).check()
+
+
+@phases
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_scores_that_keep_rising(queries, dtype):
+    slopes = np.float32([0.02, 0.1, 0.5, 3])
+    random_problem((900, 40, 300), queries, dtype=dtype, alibi_slopes=slopes).check()
+
+
+@phases
+@pytest.mark.parametrize("scale", [0.0, 1e12])
+def test_extreme_scales(queries, scale):
+    problem = random_problem((200, 20, 70), queries, dtype=jnp.float16, scale=scale)
+    problem.q, problem.k = np.sign(problem.q), np.sign(problem.k)  # so that products are exact
+    out, _ = problem.run()
+    milder = replace(problem, options={"scale": min(scale, 100.0)})  # the same hard maximum
+    assert_rows_close(out, milder.oracle()[0], TOLERANCE["float16"])
 
 
 @both

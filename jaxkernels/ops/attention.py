@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, public
+from jaxkernels._core import Backward, Checker, Implementation, Op, public
 from jaxkernels.ops import attention_shared as shared
-from jaxkernels.ops.attention_gpu import blockwise_backward, cudnn_vjp
+from jaxkernels.ops.attention_gpu import blockwise_backward, with_cudnn
 from jaxkernels.reference import attention as reference
 from jaxkernels.reference.precision import gradients
 
@@ -17,15 +17,11 @@ _OPERANDS = {"q": _HEADS, "k": _HEADS, "v": _HEADS, "segment_ids": "... _"}
 _RESULTS = {"out": _HEADS, "lse": "... _ G"}
 
 
-def _scratch(backend: str, q: Shaped, **_: Any) -> dict[str, Shaped]:
-    return {"scratch": shared.cpu_scratch(q.shape[-1]) if backend == "cpu" else shared.floats(1, 4)}
-
-
 def _lower(backend: str, q: jax.Array, k: jax.Array, **others: Any) -> Any:
     unused_lse = jnp.zeros(q.shape[:-1], jnp.float32)
     if q.size == 0 or k.size == 0:
         return jnp.zeros_like(q), unused_lse
-    if backend == "cuda" and (cudnn := cudnn_vjp(q, k, **others)):
+    if backend == "cuda" and (cudnn := with_cudnn(q, k, **others)):
         return cudnn[0], unused_lse
     return _ATTENTION.call_kernel(backend, q=q, k=k, **others)
 
@@ -38,8 +34,8 @@ def _lower_backward(
     if backend == "cpu":
         return _BACKWARD.call_kernel(backend, q=q, k=k, **others)
     saved = {name: others.pop(name) for name in ("out", "lse", "out_grad")}
-    if backend == "cuda" and (cudnn := cudnn_vjp(q, k, **others)):
-        return cudnn[1](saved["out_grad"])
+    if backend == "cuda" and (cudnn := with_cudnn(q, k, out_grad=saved["out_grad"], **others)):
+        return cudnn
     return blockwise_backward(q, k, **others, **saved)
 
 
@@ -57,7 +53,7 @@ _BACKWARD = Op(
     results={"q_grad": _HEADS, "k_grad": _HEADS, "v_grad": _HEADS},
     shapes=lambda q, k, **_: {"q_grad": q, "k_grad": k, "v_grad": k},
     reference=_backward_reference,
-    scratch=_scratch,
+    scratch=shared.tile_scratch,
     lower=_lower_backward,
 )
 
@@ -68,7 +64,7 @@ _ATTENTION = Op(
     shapes=shared.out_and_lse,
     reference=reference.attention,
     backward=Backward(_BACKWARD, {n: f"{n}_grad" for n in "qkv"}, optional=("lse_grad",)),
-    scratch=_scratch,
+    scratch=shared.tile_scratch,
     lower=_lower,
 )
 

@@ -1,32 +1,48 @@
 """Dense attention's GPU lowerings other than our own kernel: cuDNN, and a blockwise backward."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxkernels._core.local import unpartitioned
 from jaxkernels.reference.attention import HIGHEST, cap_scores, visible_keys
 
 _BLOCK_KEYS = 256
 
 
-def cudnn_vjp(
+def _cudnn_passes(
+    q: Array, k: Array, v: Array, *out_grad: Array, causal: bool, scale: float, window: int | None
+) -> Sequence[Array]:
+    def attend(*operands: Array) -> Array:
+        return jax.nn.dot_product_attention(
+            *(x.reshape(-1, *x.shape[-3:]) for x in operands),
+            scale=scale,
+            is_causal=causal,
+            local_window_size=None if window is None or window >= k.shape[-3] else (window - 1, 0),
+            implementation="cudnn",
+        ).reshape(q.shape)
+
+    # Both passes make this same forward call, so that XLA can merge the two where they meet.
+    out, pull_back = jax.vjp(attend, q, k, v)
+    return pull_back(*out_grad) if out_grad else [out]
+
+
+def with_cudnn(
     q: Array,
     k: Array,
     v: Array,
     segment_ids: Array | None,
     *,
+    out_grad: Array | None = None,
     causal: bool,
     scale: float,
     window: int | None,
     softcap: float | None,
-) -> tuple[Array, Callable[..., Any]] | None:
-    """cuDNN's result and its pull-back, or None if it does not take the case.
-
-    Both of our passes trace this same call, so XLA merges the two forward kernels when they meet.
-    """
+) -> list[Array] | None:
+    """`[out]`, or the three gradients given `out_grad`. None if cuDNN does not take the case."""
     num_queries, num_keys, head_dim = q.shape[-3], k.shape[-3], q.shape[-1]
     if q.dtype.itemsize != 2 or segment_ids is not None or softcap is not None or scale <= 0:
         return None
@@ -35,20 +51,14 @@ def cudnn_vjp(
         return None
     if head_dim % 8 or 128 < head_dim != 256 or max(q.size, k.size) >= 2**31:
         return None
-
-    def attend(*operands: Array) -> Array:
-        return jax.nn.dot_product_attention(
-            *(x.reshape(-1, *x.shape[-3:]) for x in operands),
-            scale=scale,
-            is_causal=causal,
-            local_window_size=None if window is None or window >= num_keys else (window - 1, 0),
-            implementation="cudnn",
-        ).reshape(q.shape)
-
+    passes = partial(_cudnn_passes, causal=causal, scale=scale, window=window)
     try:
-        return jax.vjp(attend, q, k, v)
+        jax.eval_shape(passes, q, k, v, q)
     except (RuntimeError, NotImplementedError):  # no cuDNN, or a head too large for this GPU
         return None
+    if out_grad is None:
+        return unpartitioned(passes, q, k, v, results=1)
+    return unpartitioned(passes, q, k, v, out_grad, results=3)
 
 
 def blockwise_backward(
@@ -105,5 +115,7 @@ def blockwise_backward(
         return jax.lax.collapse(jnp.moveaxis(blocks, 0, -4), -4, -2)[..., :num_keys, :, :]
 
     zeros = jnp.zeros_like(rows, jnp.float32)
+    k_grads: Array
+    v_grads: Array
     q_grad, (k_grads, v_grads) = jax.lax.scan(step, zeros, jnp.arange(0, num_keys, block))
     return (scale * q_grad).reshape(q.shape).astype(q.dtype), join(k_grads), join(v_grads)

@@ -53,3 +53,8 @@ def cpu_padded_dim(head_dim: int) -> int:
 def cpu_scratch(head_dim: int) -> Shaped:
     """What `RequireArenas` in cpu_tiles.h asks for."""
     return floats(cpu_workers(), 64 * (12 * cpu_padded_dim(head_dim) + 192))
+
+
+def tile_scratch(backend: str, q: Shaped, **_: Any) -> dict[str, Shaped]:
+    """For kernels that never split their keys. A GPU's needs only a counter."""
+    return {"scratch": cpu_scratch(q.shape[-1]) if backend == "cpu" else floats(1, 4)}

@@ -79,9 +79,9 @@ def paged_attention(
 ) -> tuple[Array, Array]:
     """Leading axes, which `vmap` adds, hold separate batches that share the cache."""
     if q.ndim > 3:
-        one_batch = partial(paged_attention, **shared)
+        one_batch: Any = partial(paged_attention, **shared)
         return jax.vmap(one_batch)(q, block_tables, context_lens, query_starts)
-    attend = partial(_attend, **shared)
+    attend: Any = partial(_attend, **shared)
     if query_starts is None:
         return jax.vmap(attend)(q, block_tables, context_lens, context_lens - 1)
 

@@ -2,6 +2,7 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 import jaxkernels as jk
+from tests.attention_oracle import random_dsv4_cache
 from tests.cases import Case
 from tests.support import normal
 
@@ -22,6 +23,11 @@ def paged(q, cache, tables, lengths, sinks, starts=None, **options):
     return jk.paged_attention(
         q, cache, tables, lengths, sinks=sinks, query_starts=starts, **options
     )
+
+
+def sparse_arguments(rng, tokens):
+    slots = rng.integers(1, 8, (tokens, 5), np.int32)
+    return normal(rng, (tokens, 2, 512)), random_dsv4_cache(rng, 2, 4)[0], slots
 
 
 HEADS = P(None, None, "x")
@@ -56,5 +62,14 @@ CASES = [
         differentiable=(0,),
         inference_only=True,
         splits={"heads": (*PAGED_HEADS, P())},
+    ),
+    Case(
+        "dsv4_sparse_attention",
+        jk.dsv4.sparse_attention,
+        sparse_arguments,
+        token_axes=(0, None, 0),
+        differentiable=(0,),
+        inference_only=True,
+        splits={"tokens": (P("x"), P(), P("x")), "heads": (P(None, "x"), P(), P())},
     ),
 ]

@@ -178,16 +178,24 @@ JK_DEVICE Tile<T> LoadTile(Address at) {
   return tile;
 }
 
-// Bytes kLow and kHigh of `word`, as FP8 values, widened exactly to a pair of float16.
+// Bytes kLow and kHigh of `word`, as FP8 values, widened exactly to a pair of float16. They are
+// one half of it, or its even or its odd bytes.
 template <typename T, int kLow, int kHigh>
 JK_DEVICE uint32_t WidenPair(uint32_t word) {
   constexpr bool kFnuz = std::is_same_v<T, Fp8Fnuz>;
 #if __CUDA_ARCH__ >= 890
   if constexpr (!kFnuz) {
     uint32_t pair;
-    const uint16_t bytes =
-        kHigh == kLow + 1 ? word >> 8 * kLow : __byte_perm(word, 0, 0x3120) >> 16 * kLow;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+    const uint32_t halves = kHigh == kLow + 1 ? word : __byte_perm(word, 0, 0x3120);
+    if constexpr (kLow == 0) {
+      asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; cvt.rn.f16x2.e4m3x2 %0, a;}"
+          : "=r"(pair)
+          : "r"(halves));
+    } else {
+      asm("{.reg .b16 a, b; mov.b32 {a, b}, %1; cvt.rn.f16x2.e4m3x2 %0, b;}"
+          : "=r"(pair)
+          : "r"(halves));
+    }
     return pair;
   }
 #endif

@@ -12,23 +12,6 @@ namespace {
 constexpr int kDecodeKeys = 32;  // a tile of float32 keys stays in L1
 constexpr int kMinPieceKeys = 512;
 
-// What is subtracted from scores. A row that has seen nothing must not give -inf - -inf.
-JK_INLINE Floats Base(Floats peak) { return peak == -Infinity() ? 0.0f : peak; }
-
-// `values` and `total` are sums weighted by exp(score - peak).
-void FinishRow(const AttentionArgs& args, int64_t index, float* values, float peak, float total) {
-  const int head = index % args.heads;
-  args.lse[index] = total == 0 ? -Infinity() : peak + std::log(total);
-  float factor = 0;
-  if (total == 0) {
-    std::fill_n(values, PaddedDim(args.cache.head_dim), 0.0f);
-  } else {
-    if (args.sinks) total += std::exp(args.sinks[head] - peak);
-    factor = args.cache.v.Scale(head / args.group) / total;
-  }
-  WriteRow(args, args.out, index, values, factor);
-}
-
 class Decode {
  public:
   explicit Decode(const AttentionArgs& args) : args_(args), dim_(PaddedDim(args.cache.head_dim)) {
@@ -164,25 +147,6 @@ class Decode {
   int max_pieces_;
 };
 
-// Turns scores[key][row] into weights, and brings out[d][row] and the totals to the new peaks.
-void AbsorbTile(Matrix scores, int keys, int rows, Matrix out, int head_dim, float* peak,
-                float* total) {
-  for (int row = 0; row < rows; row += kLanes) {
-    const Floats old_peak = Load(peak + row);
-    Floats new_peak = old_peak, sum = {};
-    for (int key = 0; key < keys; ++key) new_peak = Larger(Load(scores[key] + row), new_peak);
-    const Floats base = Base(new_peak), decay = Exp(old_peak - base);
-    for (int key = 0; key < keys; ++key) {
-      const Floats weights = Exp(Load(scores[key] + row) - base);
-      Store(scores[key] + row, weights);
-      sum += weights;
-    }
-    Store(peak + row, new_peak);
-    Store(total + row, Load(total + row) * decay + sum);
-    for (int d = 0; d < head_dim; ++d) Store(out[d] + row, Load(out[d] + row) * decay);
-  }
-}
-
 bool AllFinite(Matrix values, int rows, int columns) {
   Floats zero = {};
   for (int row = 0; row < rows; ++row) {
@@ -209,23 +173,17 @@ void AddVisibleValues(const RowTerms& terms, int first_key, int keys, int rows, 
 }
 
 void PrefillBlock(const AttentionArgs& args, const QueryBlock& block, Arena arena) {
-  const int head_dim = args.cache.head_dim, dim = PaddedDim(head_dim), rows = block.rows;
-  const Matrix q = arena.Take(dim, kBlockRows), out = arena.Take(dim, kBlockRows);
-  const Matrix tile = arena.Take(kBlockKeys, dim), scores = arena.Take(kBlockKeys, kBlockRows);
+  const int head_dim = args.cache.head_dim, rows = block.rows;
+  BlockAttention attention(args, block, arena);
+  const Matrix tile = attention.tile, scores = attention.scores, out = attention.out;
   const RowTerms terms(args, block);
-  float peak[kBlockRows], total[kBlockRows];
-  std::fill_n(peak, kBlockRows, -Infinity());
-  std::fill_n(total, kBlockRows, block.bad ? NaN() : 0);
-  std::fill(out[0], out[dim], 0.0f);
-  ReadTransposed(args, block, args.q, tile.data, q);
-
   for (int key = block.begin; key < block.end; key += kBlockKeys) {
     const int keys = Min(kBlockKeys, block.end - key);
     if (!terms.SeesAny(key, keys)) continue;
     ReadKeys(args, args.cache.k, block, key, keys, NaN(), tile);
-    Multiply(scores, AsIs(tile), q, keys, rows, head_dim, false);
+    Multiply(scores, AsIs(tile), attention.q, keys, rows, head_dim, false);
     terms.Adjust(key, keys, scores);
-    AbsorbTile(scores, keys, rows, out, head_dim, peak, total);
+    attention.Absorb(keys);
 
     const bool split = !args.cache.v.contiguous();
     const Matrix stored = split ? Matrix{tile.data, kBlockKeys} : tile;
@@ -242,11 +200,7 @@ void PrefillBlock(const AttentionArgs& args, const QueryBlock& block, Arena aren
       Multiply(out, values, scores, head_dim, rows, keys, true);
     }
   }
-
-  for (int row = 0; row < rows; ++row) {
-    for (int d = 0; d < dim; ++d) tile.data[d] = out[d][row];
-    FinishRow(args, QueryRow(args, block, row).index, tile.data, peak[row], total[row]);
-  }
+  attention.Finish();
 }
 
 void Prefill(const Device& device, const AttentionArgs& args) {

@@ -1,6 +1,7 @@
 #include "ops/paged_attention/cpu_tiles.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace jk::cpu {
 namespace {
@@ -220,6 +221,58 @@ void ReadValueColumns(const AttentionArgs& args, const QueryBlock& block, int fi
   });
   for (int d = 0; keys % kLanes != 0 && d < head_dim; ++d) {
     std::fill_n(to[d] + keys, kLanes - keys % kLanes, 0.0f);
+  }
+}
+
+void FinishRow(const AttentionArgs& args, int64_t index, float* values, float peak, float total) {
+  const int head = index % args.heads;
+  args.lse[index] = total == 0 ? -Infinity() : peak + std::log(total);
+  float factor = 0;
+  if (total == 0) {
+    std::fill_n(values, PaddedDim(args.cache.head_dim), 0.0f);
+  } else {
+    if (args.sinks) total += std::exp(args.sinks[head] - peak);
+    factor = args.cache.v.Scale(head / args.group) / total;
+  }
+  WriteRow(args, args.out, index, values, factor);
+}
+
+BlockAttention::BlockAttention(const AttentionArgs& args, const QueryBlock& block, Arena& arena)
+    : q(arena.Take(PaddedDim(args.cache.head_dim), kBlockRows)),
+      out(arena.Take(PaddedDim(args.cache.head_dim), kBlockRows)),
+      tile(arena.Take(kBlockKeys, PaddedDim(args.cache.head_dim))),
+      scores(arena.Take(kBlockKeys, kBlockRows)),
+      args_(args),
+      block_(block) {
+  std::fill_n(peak_, kBlockRows, -Infinity());
+  std::fill_n(total_, kBlockRows, block.bad ? NaN() : 0);
+  std::fill(out[0], out[tile.stride], 0.0f);
+  ReadTransposed(args, block, args.q, tile.data, q);
+}
+
+void BlockAttention::Absorb(int keys) {
+  const Matrix z = scores, sums = out;  // Copies, which the stores below cannot alias.
+  const int head_dim = args_.cache.head_dim;
+  for (int row = 0; row < block_.rows; row += kLanes) {
+    const Floats old_peak = Load(peak_ + row);
+    Floats peak = old_peak, total = {};
+    for (int key = 0; key < keys; ++key) peak = Larger(Load(z[key] + row), peak);
+    const Floats base = Base(peak), decay = Exp(old_peak - base);
+    for (int key = 0; key < keys; ++key) {
+      const Floats weights = Exp(Load(z[key] + row) - base);
+      Store(z[key] + row, weights);
+      total += weights;
+    }
+    Store(peak_ + row, peak);
+    Store(total_ + row, Load(total_ + row) * decay + total);
+    for (int d = 0; d < head_dim; ++d) Store(sums[d] + row, Load(sums[d] + row) * decay);
+  }
+}
+
+void BlockAttention::Finish() {
+  for (int row = 0; row < block_.rows; ++row) {
+    for (int d = 0; d < tile.stride; ++d) tile.data[d] = out[d][row];
+    FinishRow(args_, QueryRow(args_, block_, row).index, tile.data, peak_[row], total_[row]);
   }
 }
 

@@ -107,6 +107,31 @@ JK_INLINE Floats Tanh(Floats x) {
   return square < 0.09f ? x + x * square * series : 1.0f - 2.0f / (Exp(x + x) + 1.0f);
 }
 
+// What is subtracted from scores. A row that has seen nothing must not give -inf - -inf.
+JK_INLINE Floats Base(Floats peak) { return peak == -Infinity() ? 0.0f : peak; }
+
+// Writes a row of out and its lse. `values` and `total` are sums weighted by exp(score - peak).
+void FinishRow(const AttentionArgs& args, int64_t index, float* values, float peak, float total);
+
+// The online softmax of a block whose rows are in the lanes.
+class BlockAttention {
+ public:
+  BlockAttention(const AttentionArgs& args, const QueryBlock& block, Arena& arena);
+
+  // Turns the scores into weights, and brings the sums to the new peaks.
+  void Absorb(int keys);
+  void Finish();
+
+  const Matrix q, out;  // [d][row]
+  const Matrix tile;    // room for kBlockKeys keys or values
+  const Matrix scores;  // [key][row]
+
+ private:
+  const AttentionArgs& args_;
+  const QueryBlock& block_;
+  float peak_[kBlockRows], total_[kBlockRows];
+};
+
 // What differs between the rows of a block, a row to a lane.
 class RowTerms {
  public:

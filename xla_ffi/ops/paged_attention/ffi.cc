@@ -6,12 +6,13 @@ namespace jk {
 void ReadAttentionArgs(const Call& call, AttentionArgs& args) {
   const Buffer q = call.In("q");
   const PagedCache& cache = args.cache;
-  Require(IsFloat(q.dtype) && q.rank >= 3, "q must be floats, [..., tokens, heads, head_dim]");
+  Require(IsFloat(q.dtype) && q.rank >= 2, "q must be floats, [..., heads, head_dim]");
   Require(q.dim(-1) == cache.head_dim && cache.heads > 0 && q.dim(-2) % cache.heads == 0,
           "q does not fit the keys");
   Require(q.leading(1) < kMaxAttentionIndex, "too many queries for one call");
   args.dtype = q.dtype, args.q = q.data;
-  args.batches = q.leading(3), args.tokens = q.dim(-3), args.heads = q.dim(-2);
+  args.batches = q.rank > 2 ? q.leading(3) : 1, args.tokens = q.rank > 2 ? q.dim(-3) : 1;
+  args.heads = q.dim(-2);
   args.group = args.heads / cache.heads;
   args.scale = call.Float("scale");
   if (call.Has("softcap")) args.softcap = call.Float("softcap");

@@ -18,9 +18,12 @@ JK_INLINE float UnfinishedLse() { return Infinity(); }
 
 struct TiledArgs : AttentionArgs {
   Divisor by_page_size, by_group;
+  bool adjusts_scores;      // by a soft cap, ALiBi or segments
   bool whole_query_chunks;  // rows of q and out are whole, aligned 16-byte chunks
   bool whole_key_chunks, whole_value_chunks;
   bool transposed_values;  // a split cache, whose value chunks run along the tokens
+
+  int value_run_shift;  // log2 of how many such chunks are surely adjacent
 
   struct Row {
     int token, head, position;
@@ -42,6 +45,7 @@ struct TiledArgs : AttentionArgs {
     const unsigned reversed = count - 1 - index, kv_heads = cache.heads;
     const int number = reversed / kv_heads;
     int begun = 0;
+#pragma unroll 1
     for (int s = Lane(); s < AllSequences(); s += kWarpSize) {
       begun += FirstBlockNumber(s, rows) <= number;
     }
@@ -81,6 +85,8 @@ void VisitFormat(const AttentionArgs& args, Visitor&& visit) {
     });
   });
 }
+
+TiledArgs ForTiles(const AttentionArgs& args);
 
 // Sequences with exactly one query.
 void Decode(const Device& device, const TiledArgs& args);

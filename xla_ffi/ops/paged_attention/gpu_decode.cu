@@ -71,10 +71,12 @@ struct Partial {
 template <typename F>
 struct Shape {
   using Queries = SharedMatrix<typename F::Operand, kTile, F::kDim>;
-  static constexpr int kTileBytes = kTile * F::kDim * sizeof(typename F::Stored);
+  static constexpr int kRowBytes = F::kDim * sizeof(typename F::Stored);
+  static constexpr int kKeyTiles = kRowBytes <= 128 && !F::kFloat32 ? 2 : 1;
+  static constexpr int kKeys = kKeyTiles * kTile, kTileBytes = kKeys * kRowBytes;
   static constexpr int kHeaderBytes = Queries::kBytes + 128;  // and InterleaveQueries' factors
 
-  // Each warp streams every kWarps-th tile of 16 keys through a ring of its own.
+  // Each warp streams every kWarps-th tile of keys through a ring of its own.
   static constexpr int kStages = kWarpSize == 64 ? 1 : kTileBytes <= 2048 ? 3 : 2;
   static constexpr int kRingBytes =
       CeilDiv(Max(kStages * 2 * kTileBytes, kTile* kPartialFloats<F::kDim> * 4), 128) * 128;
@@ -134,15 +136,15 @@ JK_DEVICE void AttendPiece(const TiledArgs& args, const QueryBlock& block, char*
   float* undo = reinterpret_cast<float*>(shared + S::Queries::kBytes);
   char* ring = shared + S::kHeaderBytes + warp * S::kRingBytes;
 
-  constexpr int kStride = S::kWarps * kTile;
-  const int first_key = block.begin / kTile * kTile + warp * kTile;
+  constexpr int kStride = S::kWarps * S::kKeys;
+  const int first_key = block.begin / kTile * kTile + warp * S::kKeys;
   const int steps = CeilDiv(Max(block.end - first_key, 0), kStride);
-  PageReader<typename F::Stored, F::kDim, kTile, kWarpSize> reader(args, block, Lane());
+  PageReader<typename F::Stored, F::kDim, S::kKeys, kWarpSize> reader(args, block, Lane());
   reader.Seek(first_key);
   CopyQueries<S::kThreads>(args, block, threadIdx.x, q);
   CommitCopies();
 
-  WarpAttention<F, 1, 1> attention;
+  WarpAttention<F, 1, S::kKeyTiles> attention;
   const auto stage = [&](unsigned step) { return ring + step % S::kStages * 2 * S::kTileBytes; };
 #pragma unroll 1
   for (int step = 1 - S::kStages; step < Max(steps, 1); ++step) {
@@ -247,36 +249,50 @@ __global__ void __launch_bounds__(Shape<F>::kThreads, F::kDim <= 128 && !F::kFlo
 
 constexpr int kMergeThreads = 256;
 
+// A team has a thread for every four elements of a row. `teams` of them, a power of two, share the
+// pieces of each row.
 template <typename F>
 __global__ void __launch_bounds__(kMergeThreads)
-    MergeKernel(const JK_GRID_CONSTANT TiledArgs args) {
-  constexpr int kTeams = kMergeThreads * 4 / F::kDim, kAtOnce = 8;
+    MergeKernel(const JK_GRID_CONSTANT TiledArgs args, int teams) {
+  constexpr int kAtOnce = 8;
   const Cut cut = CutAt(args, blockIdx.y);
   if (cut.pieces <= 1) return;
-  const int head = blockIdx.x, team = threadIdx.x * 4 / F::kDim, d = threadIdx.x * 4 % F::kDim;
+  const int d = threadIdx.x * 4, team = threadIdx.y, head = blockIdx.x * blockDim.z + threadIdx.z;
+  const int pieces = head < args.heads ? cut.pieces : 0;
 
   Partial<F> sum;
-  for (int first = team; first < cut.pieces; first += kTeams * kAtOnce) {
+  for (int first = team; first < pieces; first += teams * kAtOnce) {
     Partial<F> loaded[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      if (const int piece = first + i * kTeams; piece < cut.pieces) {
-        loaded[i] = Partial<F>::Read(
-            PartialAt<F::kDim>(args, cut.first_worker + piece, piece == 0, head), d);
+      if (const int piece = first + i * teams; piece < pieces) {
+        const float* row = PartialAt<F::kDim>(args, cut.first_worker + piece, piece == 0, head);
+        loaded[i] = Partial<F>::Read(row, d);
       }
     }
 #pragma unroll
     for (const Partial<F>& partial : loaded) sum.Add(partial);
   }
-  float* rows = DynamicShared<float>();
+  float* rows = DynamicShared<float>() + threadIdx.z * teams * kPartialFloats<F::kDim>;
   sum.Write(rows + team * kPartialFloats<F::kDim>, d);
   __syncthreads();
-  if (team > 0) return;
-#pragma unroll
-  for (int other = 1; other < kTeams; ++other) {
+  if (team > 0 || pieces == 0) return;
+  for (int other = 1; other < teams; ++other) {
     sum.Add(Partial<F>::Read(rows + other * kPartialFloats<F::kDim>, d));
   }
   sum.Finish(args, cut.token, head, d);
+}
+
+template <typename F>
+void LaunchMerge(const Device& device, const TiledArgs& args, unsigned workers) {
+  constexpr unsigned kTeamThreads = F::kDim / 4, kTeamsPerBlock = kMergeThreads / kTeamThreads;
+  const unsigned cuts = Min<unsigned>(args.AllSequences(), workers);
+  // Few sequences are cut into many pieces each, and many into few.
+  const unsigned teams = Min<unsigned>(NextPowerOfTwo(CeilDiv(workers, 8 * cuts)), kTeamsPerBlock);
+  const dim3 block(kTeamThreads, teams, kTeamsPerBlock / teams);
+  const dim3 grid(CeilDiv(args.heads, block.z), cuts);
+  Launch(MergeKernel<F>, {grid, block, kTeamsPerBlock * kPartialFloats<F::kDim> * sizeof(float)},
+         device, args, int(teams));
 }
 
 template <typename F>
@@ -293,10 +309,7 @@ void LaunchDecode(const Device& device, const TiledArgs& args) {
       Min<int64_t>(Max(resident / (row_tiles * kv_heads), 1u), args.scratch_rows);
   Launch(DecodeKernel<F>, {dim3(row_tiles, kv_heads, workers), S::kThreads, S::kBytes}, device,
          args);
-  if (workers == 1 || args.capacity <= kUnit) return;
-  constexpr size_t kMergeBytes = kMergeThreads * 4 / F::kDim * kPartialFloats<F::kDim> * 4;
-  const dim3 grid(args.heads, Min<unsigned>(args.AllSequences(), workers));
-  Launch(MergeKernel<F>, {grid, kMergeThreads, kMergeBytes}, device, args);
+  if (workers > 1 && args.capacity > kUnit) LaunchMerge<F>(device, args, workers);
 }
 
 }  // namespace

@@ -7,6 +7,8 @@
 
 namespace jk::gpu {
 
+constexpr int Log2(int n) { return n > 1 ? 1 + Log2(n / 2) : 0; }
+
 // kThreads threads copy rows of 16-byte chunks, with up to eight neighbours on one row.
 template <typename Matrix, int kThreads>
 struct RowCopy {
@@ -47,7 +49,7 @@ JK_DEVICE void CopyQueries(const TiledArgs& args, const QueryBlock& block, int t
   using Copy = RowCopy<SharedMatrix<T, kRows, kDim>, kThreads>;
   const Copy copy(thread);
   if (!copy.Active()) return;
-#pragma unroll
+#pragma unroll 2
   for (int pass = 0; pass < Copy::kPasses; ++pass) {
     const T* row = source(copy.Row(pass));
 #pragma unroll
@@ -74,12 +76,7 @@ class PageReader {
   // copies.
   JK_DEVICE void Seek(int first_key) {
     first_key_ = first_key;
-    const Copy copy(thread_);
-#pragma unroll
-    for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      const int key = first_key + copy.Row(pass);
-      pages_[pass] = Live(key) ? Page(key) : -1;
-    }
+    page_ = Live(OwnKey()) ? Page(OwnKey()) : -1;
     if (args_.transposed_values) {
       const int key = ColumnKey();
       column_page_ = key + kRun > block_.begin && key < block_.end ? Page(key) : -1;
@@ -87,21 +84,25 @@ class PageReader {
   }
 
   JK_DEVICE void CopyKeys(char* to) const {
-    if (args_.whole_key_chunks) return CopyChunks<true>(args_.cache.k, {to});
+    if (!Copy(thread_).Active()) return;
+    const bool bad_page = Ballot(Live(OwnKey()) && !Exists(page_)) != 0;
+    if (args_.whole_key_chunks && !bad_page) return CopyChunks(args_.cache.k, {to});
     CopyElements<true>(args_.cache.k, {to});
   }
 
   // As Columns if the values are transposed, else as Rows.
   JK_DEVICE void CopyValues(char* to) const {
-    if (args_.whole_value_chunks) return CopyChunks<false>(args_.cache.v, {to});
     if (args_.transposed_values) return CopyColumns(args_.cache.v, {to});
+    if (!Copy(thread_).Active()) return;
+    if (args_.whole_value_chunks) return CopyChunks(args_.cache.v, {to});
     CopyElements<false>(args_.cache.v, {to});
   }
 
  private:
   using Copy = RowCopy<Rows, kThreads>;
   static constexpr int kRun = kChunkBytes / sizeof(T);
-  static constexpr int kRunsPerColumn = kKeys / kRun;
+  static constexpr int kRunsPerColumn = kKeys / kRun, kColumnStep = kThreads / kRunsPerColumn;
+  static constexpr int kMaxColumnShift = Log2(kRunsPerColumn);
 
   JK_DEVICE bool Live(int key) const { return key >= block_.begin && key < block_.end; }
   JK_DEVICE bool Exists(int page) const {
@@ -110,7 +111,18 @@ class PageReader {
   JK_DEVICE int Page(int key) const {
     return args_.PageOf(block_.sequence, args_.by_page_size.Quotient(key));
   }
-  JK_DEVICE int ColumnKey() const { return first_key_ + unsigned(thread_) % kRunsPerColumn * kRun; }
+  // The lanes of a row each look up the key of one pass, and tell the others where it lies.
+  static_assert(Copy::kPasses <= Copy::kLanesPerRow);
+  JK_DEVICE int OwnKey() const {
+    return first_key_ + Copy(thread_).Row(unsigned(thread_) % Copy::kPasses);
+  }
+  // Neighbouring threads take chunks that are neighbours in memory: along a page, then down it.
+  JK_DEVICE int ColumnShift() const { return Min(args_.value_run_shift, kMaxColumnShift); }
+  JK_DEVICE int ColumnRow() const { return (unsigned(thread_) >> ColumnShift()) % kColumnStep; }
+  JK_DEVICE int ColumnKey() const {
+    const unsigned low = (1u << ColumnShift()) - 1;
+    return first_key_ + ((thread_ & low) | (unsigned(thread_) / kColumnStep & ~low)) * kRun;
+  }
   JK_DEVICE uint32_t NaNWord() const {
     return sizeof(T) == 1 && args_.cache.dtype == DType::kFp8Fnuz ? 0x80808080u : ~0u;
   }
@@ -120,35 +132,27 @@ class PageReader {
     return static_cast<const T*>(array.data) + array.Row(block_.kv_head, page, token);
   }
 
-  template <bool kPoison>
   JK_DEVICE void CopyChunks(const PagedArray& array, Rows to) const {
     const Copy copy(thread_);
-    if (!copy.Active()) return;
     const int64_t first = array.Element(copy.byte / int{sizeof(T)});
     const int64_t step = array.Element(Rows::kPanelWidth / sizeof(T));
+    const long long own =
+        Exists(page_) ? reinterpret_cast<intptr_t>(Source(array, page_, OwnKey())) : 0;
 #pragma unroll
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      const int key = first_key_ + copy.Row(pass);
-      const bool exists = Exists(pages_[pass]);
-      const T* source = Source(array, pages_[pass], key) + first;
+      const long long row = Shuffle(own, (Lane() & -Copy::kLanesPerRow) + pass);
 #pragma unroll
       for (int panel = 0; panel < Copy::kPanels; ++panel) {
-        char* target = copy.Target(to, pass, panel);
-        if (kPoison && panel == 0 && !exists && Live(key)) {
-          const uint32_t nan = NaNWord();
-          *reinterpret_cast<Chunk*>(target) = {{nan, nan, nan, nan}};
-        } else {
-          const bool inside = exists && copy.Byte(panel) < args_.cache.head_dim * int{sizeof(T)};
-          CopyChunkAsync(target, source + panel * step, inside ? kChunkBytes : 0);
-        }
+        const bool inside = row && copy.Byte(panel) < args_.cache.head_dim * int{sizeof(T)};
+        const auto* source = reinterpret_cast<const T*>(row + (first + panel * step) * sizeof(T));
+        CopyChunkAsync(copy.Target(to, pass, panel), source, inside ? kChunkBytes : 0);
       }
     }
   }
 
   JK_DEVICE void CopyColumns(const PagedArray& array, Columns to) const {
-    constexpr int kStep = kThreads / kRunsPerColumn;
-    const int key = ColumnKey(), first_d = unsigned(thread_) / kRunsPerColumn;
-    if (kStep > kDim && first_d >= kDim) return;
+    const int key = ColumnKey(), first_d = ColumnRow();
+    if (kColumnStep > kDim && first_d >= kDim) return;
     const int skipped = Max(block_.begin - key, 0) * sizeof(T);
     const int bytes = Exists(column_page_) ? Min(block_.end - key, kRun) * sizeof(T) : 0;
     const T* source = Source(array, column_page_, key) + first_d * array.run_stride;
@@ -157,7 +161,7 @@ class PageReader {
     };
     if (bytes > 0 && skipped > 0) {  // A window starts inside this chunk.
 #pragma unroll 2
-      for (int d = 0; d < kDim; d += kStep) {
+      for (int d = 0; d < kDim; d += kColumnStep) {
         Chunk chunk = {};
         if (first_d + d < args_.cache.head_dim) {
           chunk = *reinterpret_cast<const Chunk*>(source + d * array.run_stride);
@@ -166,18 +170,19 @@ class PageReader {
       }
       return;
     }
-#pragma unroll
-    for (int d = 0; d < kDim; d += kStep) {
-      CopyChunkAsync(target(d), source + d * array.run_stride,
-                     first_d + d < args_.cache.head_dim ? bytes : 0);
+#pragma unroll 4
+    for (int d = 0; d < kDim; d += kColumnStep, source += kColumnStep * array.run_stride) {
+      CopyChunkAsync(target(d), source, first_d + d < args_.cache.head_dim ? bytes : 0);
     }
   }
 
+  // Covers the same rows as CopyChunks, so that each warp may choose.
   template <bool kPoison>
   JK_DEVICE void CopyElements(const PagedArray& array, Rows to) const {
+    const Copy copy(thread_);
 #pragma unroll 1
-    for (int i = thread_; i < kKeys * kDim; i += kThreads) {
-      const int key = first_key_ + i / kDim, d = i % kDim;
+    for (int i = copy.byte / kChunkBytes; i < Copy::kPasses * kDim; i += Copy::kLanesPerRow) {
+      const int row = copy.Row(i / kDim), key = first_key_ + row, d = i % kDim;
       T element = {};
       if (Live(key) && d < args_.cache.head_dim) {
         if (const int page = Page(key); Exists(page)) {
@@ -187,14 +192,14 @@ class PageReader {
           __builtin_memcpy(&element, &nan, sizeof(T));
         }
       }
-      *to.At(i / kDim, d) = element;
+      *to.At(row, d) = element;
     }
   }
 
   const TiledArgs& args_;
   const QueryBlock& block_;
   const int thread_;
-  int first_key_ = 0, pages_[Copy::kPasses], column_page_ = -1;
+  int first_key_ = 0, page_ = -1, column_page_ = -1;
 };
 
 }  // namespace jk::gpu

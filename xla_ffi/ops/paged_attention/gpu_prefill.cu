@@ -10,15 +10,16 @@ template <typename F>
 struct Shape {
   // As large as the registers allow, and then the shared memory.
   static constexpr int kRowTiles = F::kFloat32 || F::kDim > 128 ? 1 : 2;
-  static constexpr int kKeyTiles = F::kFloat32 ? 1 : F::kDim > 128 || F::kFp8 ? 2 : 4;
-  static constexpr int kWarps = F::kFloat32 && F::kDim > 128 ? 2 : 4;
+  static constexpr int kKeyTiles = F::kFloat32                                   ? 1
+                                   : F::kDim > 128 || F::kFp8 || kWarpSize == 64 ? 2
+                                                                                 : 4;
+  static constexpr int kWarps = F::kDim <= 128 ? 4 : (F::kFloat32 ? 2 : 4) * 32 / kWarpSize;
 
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kRows = kWarps * kRowTiles * kTile, kKeys = kKeyTiles * kTile;
   using Queries = SharedMatrix<typename F::Operand, kRows, F::kDim>;
   static constexpr int kTileBytes = kKeys * F::kDim * sizeof(typename F::Stored);
-  static constexpr int kBytes =
-      Queries::kBytes + 2 * kTileBytes + (F::kInterleaved ? 4 * kRows : 0);
+  static constexpr int kBytes = Queries::kBytes + 2 * kTileBytes + 4 * kRows + sizeof(QueryBlock);
   static_assert(kBytes <= kPortableSharedBytes);
 };
 
@@ -26,13 +27,17 @@ template <typename F>
 __global__ void __launch_bounds__(Shape<F>::kThreads)
     PrefillKernel(const JK_GRID_CONSTANT TiledArgs args) {
   using S = Shape<F>;
-  const QueryBlock block = args.FindBlock(blockIdx.x, gridDim.x, S::kRows);
-  if (block.rows == 0) return;
-
   const typename S::Queries q{DynamicShared<char>()};
   char* keys = q.data + S::Queries::kBytes;
   char* values = keys + S::kTileBytes;
   float* undo = reinterpret_cast<float*>(values + S::kTileBytes);
+  // In shared memory, since the loop below has no registers to spare.
+  QueryBlock& block = *reinterpret_cast<QueryBlock*>(undo + S::kRows);
+  const QueryBlock found = args.FindBlock(blockIdx.x, gridDim.x, S::kRows);
+  if (found.rows == 0) return;
+  if (threadIdx.x == 0) block = found;
+  __syncthreads();
+
   const int first_row = threadIdx.x / kWarpSize * S::kRowTiles * kTile;
   const typename S::Queries own_q{q.data + first_row * S::Queries::kPanelWidth};
 

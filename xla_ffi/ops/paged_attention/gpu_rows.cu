@@ -8,6 +8,7 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kElementsPerLane = 8;
+constexpr int kRowsPerLane = 4;  // when looking for unfinished ones
 
 JK_DEVICE float Read(const PagedArray& array, DType dtype, int64_t i) {
   if (dtype == DType::kFp8) return ToFloat(static_cast<const Fp8*>(array.data)[i]);
@@ -92,15 +93,23 @@ JK_DEVICE void AttendRow(const TiledArgs& args, int index) {
   }
 }
 
+JK_INLINE int RowsPerWarp(bool every_row) { return every_row ? 1 : kRowsPerLane * kWarpSize; }
+
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     FinishRowsKernel(const JK_GRID_CONSTANT TiledArgs args, bool every_row) {
-  const int rows = args.tokens * args.heads, rows_per_warp = every_row ? 1 : kWarpSize;
-  const int warps_per_batch = CeilDiv(rows, rows_per_warp);
+  const int rows = args.tokens * args.heads,
+            warps_per_batch = CeilDiv(rows, RowsPerWarp(every_row));
   const int warp = blockIdx.x * kWarps + threadIdx.x / kWarpSize, batch = warp / warps_per_batch;
   if (batch >= args.batches) return;
-  const int first = warp % warps_per_batch * rows_per_warp, own = first + Lane();
-  const bool inside = Lane() < rows_per_warp && own < rows;
-  const bool unfinished = inside && (every_row || args.lse[batch * rows + own] == UnfinishedLse());
+  const int first = warp % warps_per_batch * RowsPerWarp(every_row);
+  const int end = Min(first + RowsPerWarp(every_row), rows);
+  unsigned unfinished = every_row;  // a bit for each of this lane's rows
+#pragma unroll
+  for (int i = 0; i < kRowsPerLane; ++i) {
+    const int row = first + i * kWarpSize + Lane();
+    if (!every_row && row < end)
+      unfinished |= (args.lse[batch * rows + row] == UnfinishedLse()) << i;
+  }
 
   bool malformed = false;
   int first_padding = rows;
@@ -110,9 +119,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     malformed = Ballot(malformed) != 0;
     first_padding = malformed ? 0 : starts[args.sequences] * args.heads;
   }
-  uint64_t pending = Ballot(unfinished || (inside && own >= first_padding));
-  for (int row = first; pending != 0; ++row, pending >>= 1) {
-    if (pending % 2 == 0) continue;
+  if (Ballot(unfinished != 0) == 0 && end <= first_padding) return;
+  for (int row = first; row < end; ++row) {
+    const bool redo =
+        Shuffle(unfinished, (row - first) % kWarpSize) >> (row - first) / kWarpSize & 1;
+    if (row < first_padding && !redo) continue;
     if (row < first_padding) {
       AttendRow(args, batch * rows + row);
     } else {
@@ -124,7 +135,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 }  // namespace
 
 void FinishRows(const Device& device, const TiledArgs& args, bool every_row) {
-  const int64_t warps = CeilDiv(args.tokens * args.heads, every_row ? 1 : kWarpSize);
+  const int64_t warps = CeilDiv(args.tokens * args.heads, RowsPerWarp(every_row));
   Launch(FinishRowsKernel, {Blocks(args.batches * warps, kWarps), kWarps * kWarpSize}, device, args,
          every_row);
 }

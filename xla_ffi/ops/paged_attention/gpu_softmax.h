@@ -19,6 +19,25 @@ JK_DEVICE void ForElements(Accumulator (&tiles)[kTiles], Body body) {
   }
 }
 
+// A factor for each of a lane's rows.
+struct RowFactors {
+  float of[kLaneRows];
+
+  JK_DEVICE static RowFactors All(float factor) {
+    RowFactors factors;
+#pragma unroll
+    for (float& x : factors.of) x = factor;
+    return factors;
+  }
+
+  // Multiplies the factors in, which leaves them at 1.
+  template <int kTiles>
+  JK_DEVICE void Spend(Accumulator (&tiles)[kTiles]) {
+    ForElements(tiles, [&](float& x, int r, int) { x *= of[r]; });
+    *this = All(1);
+  }
+};
+
 // What a softmax has summed: `total` is the sum of 2^(score - peak).
 struct Normalizer {
   float peak, total;
@@ -27,34 +46,50 @@ struct Normalizer {
   JK_DEVICE float Base() const { return peak == -Infinity() ? 0 : peak; }
   JK_DEVICE float Lse() const { return total == 0 ? -Infinity() : (peak + log2f(total)) * kLn2; }
   JK_DEVICE float Reciprocal(AnyFloats sinks, int head) const {
-    return 1 / (sinks ? total + FastExp2(sinks[head] * kLog2E - peak) : total);
+    return FastDivide(1, sinks ? total + FastExp2(sinks[head] * kLog2E - peak) : total);
   }
 };
 
 struct TileSoftmax {
   Normalizer rows[kLaneRows];  // totals cover this lane's columns only, until Reduce
+  RowFactors decay;
 
   JK_DEVICE void Reset(bool bad) {
 #pragma unroll
     for (Normalizer& row : rows) row = {-Infinity(), bad ? NaN() : 0};
   }
 
-  // Turns scores into weights. What has been accumulated so far must be multiplied by `decay`.
+  // Turns scores, which are still to be multiplied by the positive `scale`, into weights. A peak is
+  // raised only when a score passes it by kHeadroom, which is rare after a row's first keys, and
+  // leaves weights well inside float16's range.
   template <int kTiles>
-  JK_DEVICE void Absorb(Accumulator (&scores)[kTiles], float (&decay)[kLaneRows]) {
-    float peak[kLaneRows], base[kLaneRows];
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) peak[r] = rows[r].peak;
-    ForElements(scores, [&](float& x, int r, int) { peak[r] = fmaxf(peak[r], x); });
+  JK_DEVICE void Absorb(Accumulator (&scores)[kTiles], RowFactors scale) {
+    constexpr float kHeadroom = 6, kHugePeak = 1 << 20;
+    RowFactors peak = RowFactors::All(-Infinity());
+    ForElements(scores, [&](float& x, int r, int) { peak.of[r] = fmaxf(peak.of[r], x); });
+    float base[kLaneRows];
+    bool huge = false;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      const float old_peak = rows[r].peak;
-      rows[r].peak = RowMax(peak[r]);
+      const float highest = RowMax(peak.of[r]) * scale.of[r];
+      const bool raised = highest > rows[r].peak + kHeadroom;
+      decay.of[r] = raised ? FastExp2(rows[r].peak - highest) : 1;
+      if (raised) rows[r].peak = highest;
       base[r] = rows[r].Base();
-      decay[r] = FastExp2(old_peak - base[r]);
-      rows[r].total *= decay[r];
+      rows[r].total *= decay.of[r];
+      huge |= fabsf(base[r]) > kHugePeak;
     }
-    ForElements(scores, [&](float& x, int r, int) { rows[r].total += x = FastExp2(x - base[r]); });
+    // The fused product below is exact and the peak is rounded. Here the gap would overflow.
+    if (Ballot(huge)) scale.Spend(scores);
+    ForElements(scores, [&](float& x, int r, int) {
+      rows[r].total += x = FastExp2(fmaf(x, scale.of[r], -base[r]));
+    });
+  }
+
+  // Brings sums weighted before the last Absorb to its peaks.
+  template <int kTiles>
+  JK_DEVICE void Rescale(Accumulator (&sums)[kTiles]) {
+    if (Ballot(decay.of[0] != 1 || decay.of[kLaneRows - 1] != 1)) decay.Spend(sums);
   }
 
   JK_DEVICE void Reduce() {
@@ -63,15 +98,16 @@ struct TileSoftmax {
   }
 };
 
-template <int kTiles>
-JK_DEVICE void ScaleRows(Accumulator (&tiles)[kTiles], const float (&factors)[kLaneRows]) {
-  ForElements(tiles, [&](float& x, int r, int) { x *= factors[r]; });
-}
-
-// Applies the soft cap, ALiBi and masks to scaled scores of the block's rows from `first_row`.
+// Applies the soft cap, ALiBi and masks to the scores of the block's rows from `first_row`. If that
+// needs no scale, it is left in `scale` for Absorb, which gets the product for nothing.
 template <bool kExact, int kTiles>
 JK_DEVICE void AdjustScores(const TiledArgs& args, const QueryBlock& block, int first_row,
-                            int first_key, Accumulator (&scores)[kTiles]) {
+                            int first_key, Accumulator (&scores)[kTiles], RowFactors& scale) {
+  const bool masked = block.NeedsMask(first_key, kTiles * kTile);
+  const bool positive = scale.of[0] > 0 && scale.of[kLaneRows - 1] > 0;
+  if (!masked && !args.adjusts_scores && positive) return;
+
+  if (args.softcap > 0 || args.slopes || !positive) scale.Spend(scores);
   if (args.softcap > 0) {
     const float cap = args.softcap * kLog2E, inverse = FastDivide(1, cap);
     ForElements(scores, [&](float& x, int, int) {
@@ -80,9 +116,6 @@ JK_DEVICE void AdjustScores(const TiledArgs& args, const QueryBlock& block, int 
                  : cap - FastDivide(2 * cap, FastExp2(x * (2 * kLog2E * inverse)) + 1);
     });
   }
-  const bool masked = block.NeedsMask(first_key, kTiles * kTile);
-  if (!masked && !args.slopes && !args.segments) return;
-
   const int key = first_key + TileColumn(0);
   TiledArgs::Row rows[kLaneRows];
 #pragma unroll
@@ -103,9 +136,10 @@ JK_DEVICE void AdjustScores(const TiledArgs& args, const QueryBlock& block, int 
       begin[r] = Max(args.FirstKey(rows[r].position), block.begin) - key;
       end[r] = Min(args.EndKey(rows[r].position), block.end) - key;
     }
-    ForElements(scores, [&](float& x, int r, int c) {
-      if (c < begin[r] || c >= end[r]) x = -Infinity();
-    });
+    ForElements(scores, [&](float& x, int r, int c) { x = c < end[r] ? x : -Infinity(); });
+    if (first_key < block.clear_begin) {
+      ForElements(scores, [&](float& x, int r, int c) { x = c >= begin[r] ? x : -Infinity(); });
+    }
   }
   if (args.segments) {
     const int32_t* ids = args.segments + block.first_token + key;
@@ -127,23 +161,25 @@ JK_DEVICE void StoreElement(void* to, DType dtype, int64_t i, float x) {
   }
 }
 
-// Elements d to d + 3 of an output row.
+// Elements `at` to `at + 3` of the output, which must be in whole chunks.
+template <typename F>
+JK_DEVICE void StoreQuad(const TiledArgs& args, int64_t at, const Floats<4>& values) {
+  if (F::kInterleaved && args.dtype == DType::kBFloat16) {
+    Store<4>(static_cast<BFloat16*>(args.out) + at, values);
+  } else {
+    Store<4>(static_cast<typename F::Operand*>(args.out) + at, values);
+  }
+}
+
+// Elements d to d + 3 of an output row, as far as they exist.
 template <typename F>
 JK_DEVICE void StoreOutput(const TiledArgs& args, int index, int d, const Floats<4>& values) {
-  const int head_dim = args.cache.head_dim;
-  const int64_t at = int64_t{index} * head_dim + d;
-  const auto store = [&](auto* out) {
-    if (args.whole_query_chunks) return Store<4>(out + at, values);
+  const int count = args.cache.head_dim - d;
+  const int64_t at = int64_t{index} * args.cache.head_dim + d;
+  if (args.whole_query_chunks && count > 0) return StoreQuad<F>(args, at, values);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (d + i < head_dim) Store<1>(out + at + i, Floats<1>{{values[i]}});
-    }
-  };
-  if (d >= head_dim) return;
-  if (F::kInterleaved && args.dtype == DType::kBFloat16) {
-    store(static_cast<BFloat16*>(args.out));
-  } else {
-    store(static_cast<typename F::Operand*>(args.out));
+  for (int i = 0; i < 4; ++i) {
+    if (i < count) StoreElement(args.out, args.dtype, at + i, values[i]);
   }
 }
 
@@ -167,35 +203,38 @@ JK_DEVICE void ForOutputPairs(const Accumulator& first, const Accumulator& secon
 // Shared memory of a warp's own, through which its output is gathered into whole sectors.
 using OutputStage = SharedMatrix<float, kTile, 2 * kTile>;
 
-// Normalises and stores the 16 rows from `first_row`, and their lse.
+// Normalises and stores the 16 rows from `first_row`, from column `first_d` on, and their lse.
 template <typename F>
 JK_DEVICE void StoreRows(const TiledArgs& args, const QueryBlock& block, int first_row,
                          TileSoftmax softmax, Accumulator (&out)[F::kDim / kTile],
-                         OutputStage stage) {
+                         OutputStage stage, int first_d = 0) {
   softmax.Reduce();
-  float factor[kLaneRows], zero[kLaneRows] = {};
+  float factor[kLaneRows], zero[kLaneRows][4] = {};
   // A weight of 0 times a masked value that is not finite spoils a row. Such rows are redone.
-  ForElements(out, [&](float& x, int r, int) { zero[r] += 0 * x; });
+  ForElements(out, [&](float& x, int r, int c) { zero[r][c / kTile % 4] += 0 * x; });
 #pragma unroll
   for (int r = 0; r < kLaneRows; ++r) {
     const Normalizer sums = softmax.rows[r];
     const TiledArgs::Row row = args.Locate(block, first_row + TileRow(r));
-    const bool spoilt = RowSum(zero[r]) != 0 && sums.total == sums.total && args.starts;
+    const bool spoilt = RowSum(zero[r][0] + zero[r][1] + zero[r][2] + zero[r][3]) != 0 &&
+                        sums.total == sums.total && args.starts;
     factor[r] = sums.total == 0 ? 0 : sums.Reciprocal(args.sinks, row.head);
     if (F::kFp8 && sums.total != 0) factor[r] *= args.cache.v.Scale(block.kv_head);
-    if (TileColumn(0) == 0 && first_row + TileRow(r) < block.rows) {
+    if (TileColumn(0) + first_d == 0 && first_row + TileRow(r) < block.rows) {
       args.lse[row.index] = spoilt ? UnfinishedLse() : sums.Lse();
     }
   }
 
   constexpr int kRowsPerPass = kWarpSize / 8, kPasses = kTile / kRowsPerPass;
   const int own_row = Lane() / 8, own_column = Lane() % 8 * 4;
-  int indices[kPasses];
+  const int head_dim = args.cache.head_dim;
+  int64_t starts[kPasses];
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
     const int row = first_row + own_row + pass * kRowsPerPass;
-    indices[pass] = row < block.rows ? args.Locate(block, row).index : -1;
+    starts[pass] = int64_t{args.Locate(block, row).index} * head_dim + first_d + own_column;
   }
+  const int rows = block.rows - first_row;
 #pragma unroll
   for (int t = 0; t < F::kDim / kTile; t += 2) {
     SyncWarp();
@@ -203,10 +242,28 @@ JK_DEVICE void StoreRows(const TiledArgs& args, const QueryBlock& block, int fir
       Store<2>(stage.At(TileRow(r), d), Floats<2>{{x * factor[r], y * factor[r]}});
     });
     SyncWarp();
+    const int columns = head_dim - first_d - t * kTile;
+    if (args.whole_query_chunks) {
+      Floats<4> quads[kPasses];
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const Floats<4> values = Load<4>(stage.At(own_row + pass * kRowsPerPass, own_column));
-      if (indices[pass] >= 0) StoreOutput<F>(args, indices[pass], t * kTile + own_column, values);
+      for (int pass = 0; pass < kPasses; ++pass) {
+        quads[pass] = Load<4>(stage.At(own_row + pass * kRowsPerPass, own_column));
+      }
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (own_row + pass * kRowsPerPass < rows && own_column < columns) {
+          StoreQuad<F>(args, starts[pass] + t * kTile, quads[pass]);
+        }
+      }
+    } else {
+#pragma unroll 1
+      for (int i = Lane(); i < Min(rows, kTile) * 2 * kTile; i += kWarpSize) {
+        const int row = i / (2 * kTile), d = i % (2 * kTile);
+        const int64_t start =
+            int64_t{args.Locate(block, first_row + row).index} * head_dim + first_d;
+        if (d < columns)
+          StoreElement(args.out, args.dtype, start + t * kTile + d, *stage.At(row, d));
+      }
     }
   }
 }

@@ -51,7 +51,7 @@ struct WarpAttention {
   Accumulator out[kRowTiles][kDimTiles] = {};
   Accumulator scores[kRowTiles][kKeyTiles];
   TileSoftmax softmax[kRowTiles];
-  float scale[kRowTiles][kLaneRows];
+  RowFactors scale[kRowTiles];
 
   // `undo` is this warp's part of what InterleaveQueries gave.
   JK_DEVICE void Start(const TiledArgs& args, const QueryBlock& block, const float* undo) {
@@ -61,7 +61,7 @@ struct WarpAttention {
       softmax[m].Reset(block.bad);
 #pragma unroll
       for (int r = 0; r < kLaneRows; ++r) {
-        scale[m][r] = F::kInterleaved ? common * undo[m * kTile + TileRow(r)] : common;
+        scale[m].of[r] = F::kInterleaved ? common * undo[m * kTile + TileRow(r)] : common;
       }
     }
   }
@@ -95,17 +95,17 @@ struct WarpAttention {
 
   JK_DEVICE void Softmax(const TiledArgs& args, const QueryBlock& block, int first_row,
                          int first_key) {
+    RowFactors pending[kRowTiles];
 #pragma unroll
     for (int m = 0; m < kRowTiles; ++m) {
-      ScaleRows(scores[m], scale[m]);
-      AdjustScores<F::kFloat32>(args, block, first_row + m * kTile, first_key, scores[m]);
+      pending[m] = scale[m];
+      AdjustScores<F::kFloat32>(args, block, first_row + m * kTile, first_key, scores[m],
+                                pending[m]);
     }
 #pragma unroll
-    for (int m = 0; m < kRowTiles; ++m) {
-      float decay[kLaneRows];
-      softmax[m].Absorb(scores[m], decay);
-      ScaleRows(out[m], decay);
-    }
+    for (int m = 0; m < kRowTiles; ++m) softmax[m].Absorb(scores[m], pending[m]);
+#pragma unroll
+    for (int m = 0; m < kRowTiles; ++m) softmax[m].Rescale(out[m]);
   }
 
   JK_DEVICE void MultiplyValues(const TiledArgs& args, char* values) {
@@ -113,10 +113,15 @@ struct WarpAttention {
       if (args.transposed_values) {
         Accumulate([&](int key, int d) { return LoadColumns(args, fp8, Columns{values}, key, d); });
       } else {
-        Accumulate([&](int key, int d) {
-          return LoadRows<Side::kRightTransposed>(args, fp8, Rows{values}, key, d);
-        });
+        MultiplyValueRows<decltype(fp8)>(args, values);
       }
+    });
+  }
+
+  template <typename Fp8Kind = Fp8>
+  JK_DEVICE void MultiplyValueRows(const TiledArgs& args, char* values) {
+    Accumulate([&](int key, int d) {
+      return LoadRows<Side::kRightTransposed>(args, Fp8Kind{}, Rows{values}, key, d);
     });
   }
 
@@ -144,6 +149,8 @@ struct WarpAttention {
             fnuz ? WidenPair<Fp8Fnuz, 0, 1>(x.bits) : WidenPair<Fp8, 0, 1>(x.bits);
         return UnpackPair<Float16>(pair).x;
       });
+    } else if constexpr (F::kFloat32) {
+      return from.template LoadWidened<kSide>(row, column, [](Stored x) { return ToFloat(x); });
     } else {
       return from.template Load<kSide>(row, column);
     }
