@@ -8,8 +8,13 @@ namespace jk::cpu {
 JK_INLINE Floats Abs(Floats v) { return Floats(Ints(v) & 0x7fffffff); }
 
 // These give b where either is NaN.
+#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC makes two instructions of the general form.
+JK_INLINE Floats Larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+JK_INLINE Floats Smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+#else
 JK_INLINE Floats Larger(Floats a, Floats b) { return a > b ? a : b; }
 JK_INLINE Floats Smaller(Floats a, Floats b) { return a < b ? a : b; }
+#endif
 
 template <int kMask = kLanes / 2, typename Combine>
 JK_INLINE float Reduce(Floats v, Combine combine) {

@@ -78,4 +78,16 @@ Turn::Turn(const Rotation& rotation, int64_t token, int first) {
   });
 }
 
+void Turn::Weight(AnyFloats weight, float offset) {
+  const auto scale = [&](int i, Floats own, Floats partner) JK_LAMBDA {
+    Store(own_ + i, Load(own_ + i) * own), Store(other_ + i, Load(other_ + i) * partner);
+  };
+  ForVectors(gap_ == 1 ? 2 * pairs_ : pairs_, [&](int i, auto count) JK_LAMBDA {
+    const Floats x = Load(weight, start_ + i, count) + offset;
+    if (gap_ == 1) return scale(i, x, Exchange<1>(x));
+    const Floats y = Load(weight, start_ + gap_ + i, count) + offset;
+    scale(i, x, y), scale(kPairs + i, y, x);
+  });
+}
+
 }  // namespace jk::cpu

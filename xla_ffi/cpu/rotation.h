@@ -14,6 +14,9 @@ class Turn {
   // The pairs from `first` on.
   Turn(const Rotation& rotation, int64_t token, int first);
 
+  // Scales each element by weight + offset before it is turned.
+  void Weight(AnyFloats weight, float offset);
+
   // Calls store(i, rotated, count) for the vectors of these pairs, reading load(i, count), where i
   // is a place in the head.
   template <typename Loader, typename Storer>

@@ -11,8 +11,10 @@ namespace {
 
 using namespace cpu;
 
-// Elements of a head that are read, ahead of need, while this one is written.
+// How far reads run ahead of writes.
 constexpr int kPrefetchBytes = 2048;
+// Heads whose norms are found together, so that their square roots overlap.
+constexpr int kBatch = 8;
 
 // Stores in a cache that is FP8 or split, after rounding as a plain store would.
 template <typename T>
@@ -31,18 +33,25 @@ __attribute__((noinline)) void StoreIndirectly(const RopeArgs& args, const Paged
   args.cache_dtype == DType::kFp8 ? put(Fp8{}, scaled) : put(Fp8Fnuz{}, scaled);
 }
 
-// Runs store(i, rotated(load), count) on the part of a head that goes with these pairs: themselves,
-// and with the first ones all that is not rotated.
-template <typename Loader, typename Storer>
+// Calls store(i, values, count) on the part of a head that goes with these pairs: themselves,
+// turned, and with the first ones all the rest, through pass(values, i, count).
+template <typename T, typename Passer, typename Storer>
 JK_INLINE void TurnHead(const RopeArgs& args, const HeadGroup& group, const Turn& turn, bool first,
-                        Loader&& load, Storer&& store) {
+                        const T* x, Passer&& pass, Storer&& store) {
   const int size = group.rotate ? args.rotation.size : 0;
+  const auto load = [&](int i, auto count) JK_LAMBDA {
+    __builtin_prefetch(x + i + kPrefetchBytes / sizeof(T));
+    return Load(x + i, count);
+  };
   if (size > 0) turn.Apply(load, store);
   if (!first) return;
   const int start = args.rotation.offset > 0 ? 0 : size;
-  ForVectors(args.head_dim - size,
-             [&](int i, auto count) JK_LAMBDA { store(start + i, load(start + i, count), count); });
+  ForVectors(args.head_dim - size, [&](int i, auto count) JK_LAMBDA {
+    store(start + i, pass(load(start + i, count), start + i, count), count);
+  });
 }
+
+constexpr auto kUnchanged = [](Floats v, int, auto) JK_LAMBDA { return v; };
 
 template <typename T, bool kNormalize>
 void ForwardHeads(const RopeArgs& args, const HeadGroup& group, int64_t row, const Turn& turn,
@@ -53,13 +62,21 @@ void ForwardHeads(const RopeArgs& args, const HeadGroup& group, int64_t row, con
   const int64_t slot = group.out ? 0 : args.slots[row / args.shards];
   if (!group.out && !InRange(slot, args.pages * args.page_size)) return;
 
+  const T* heads = static_cast<const T*>(group.in) + row * group.in_stride;
+  if (group.residual) {
+    T* sum = static_cast<T*>(group.sum) + row * group.in_stride;
+    const T* residual = static_cast<const T*>(group.residual) + row * group.in_stride;
+    if (first) Add(heads, residual, sum, int64_t{group.heads} * width);
+    heads = sum;
+  }
+
+  float inverse_rms[kBatch];
   for (int h = 0; h < group.heads; ++h) {
-    const int64_t start = row * group.in_stride + int64_t{h} * width;
-    const T* x = static_cast<const T*>(group.in) + start;
-    if (group.residual) {
-      T* sum = static_cast<T*>(group.sum) + start;
-      Add(x, static_cast<const T*>(group.residual) + start, sum, width);
-      x = sum;
+    const T* x = heads + int64_t{h} * width;
+    if (kNormalize && h % kBatch == 0) {
+      for (int i = 0; i < Min(kBatch, group.heads - h); ++i) {
+        inverse_rms[i] = InverseRms(x + int64_t{i} * width, width, args.eps);
+      }
     }
     T* out = nullptr;
     int cache_head = 0;
@@ -74,13 +91,12 @@ void ForwardHeads(const RopeArgs& args, const HeadGroup& group, int64_t row, con
       }
     }
 
-    const float r = kNormalize ? InverseRms(x, width, args.eps) : 1.0f;
-    const auto load = [&](int i, auto count) JK_LAMBDA {
-      __builtin_prefetch(x + i + kPrefetchBytes / sizeof(T));
-      const Floats v = Load(x + i, count);
-      return kNormalize ? v * r * Gain(weight, weight_offset, i, count) : v;
+    const float r = kNormalize ? inverse_rms[h % kBatch] : 1.0f;
+    const auto pass = [&](Floats v, int i, auto count) JK_LAMBDA {
+      return kNormalize ? v * Gain(weight, weight_offset, i, count) : v;
     };
-    TurnHead(args, group, turn, first, load, [&](int i, Floats v, auto count) JK_LAMBDA {
+    TurnHead(args, group, turn, first, x, pass, [&](int i, Floats v, auto count) JK_LAMBDA {
+      if (kNormalize) v *= r;
       if (__builtin_expect(out != nullptr, true)) return Store(out + i, v, count);
       StoreIndirectly<T>(args, group.cache, cache_head, cache_row, i, v, count);
     });
@@ -100,8 +116,15 @@ void ForwardRow(const RopeArgs& args, int64_t row) {
   ForTurns(args, row, [&](const Turn& turn, bool first) {
     for (const HeadGroup& group : args.groups) {
       if (group.heads == 0) continue;
-      (group.normalize ? ForwardHeads<T, true> : ForwardHeads<T, false>)(args, group, row, turn,
-                                                                         first);
+      if (!group.normalize) {
+        ForwardHeads<T, false>(args, group, row, turn, first);
+      } else if (!group.weight) {
+        ForwardHeads<T, true>(args, group, row, turn, first);
+      } else {
+        Turn weighted = turn;
+        weighted.Weight(group.weight, args.weight_offset);
+        ForwardHeads<T, true>(args, group, row, weighted, first);
+      }
     }
   });
 }
@@ -111,13 +134,10 @@ template <typename T>
 float PartialDot(const RopeArgs& args, const HeadGroup& group, const Turn& turn, bool first,
                  const T* grad, const T* x) {
   Floats dot{};
-  TurnHead(
-      args, group, turn, first, [&](int i, auto count) JK_LAMBDA { return Load(grad + i, count); },
-      [&](int i, Floats g, auto count) JK_LAMBDA {
-        const Floats term =
-            g * Gain(group.weight, args.weight_offset, i, count) * Load(x + i, count);
-        dot += LaneIds() < int{count} ? term : 0;
-      });
+  TurnHead(args, group, turn, first, grad, kUnchanged, [&](int i, Floats g, auto count) JK_LAMBDA {
+    const Floats term = g * Gain(group.weight, args.weight_offset, i, count) * Load(x + i, count);
+    dot += LaneIds() < int{count} ? term : 0;
+  });
   return Sum(dot);
 }
 
@@ -142,9 +162,7 @@ void BackwardHeads(const RopeArgs& args, const HeadGroup& group, int64_t row, co
     }
     const float r = InverseRms(x, width, args.eps), mean = dot * r / width;
     TurnHead(
-        args, group, turn, first,
-        [&](int i, auto count) JK_LAMBDA { return Load(grad + i, count); },
-        [&](int i, Floats g, auto count) JK_LAMBDA {
+        args, group, turn, first, grad, kUnchanged, [&](int i, Floats g, auto count) JK_LAMBDA {
           const Floats n = Load(x + i, count) * r;
           Floats result = r * (g * Gain(group.weight, args.weight_offset, i, count) - n * mean);
           if (sum_grad) result += Load(sum_grad + i, count);

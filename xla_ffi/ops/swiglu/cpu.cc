@@ -7,22 +7,30 @@ namespace {
 
 using namespace cpu;
 
-constexpr int64_t kPiece = 4096;  // Long rows are cut up, so that one row can use every thread.
+constexpr int64_t kPiece = 512;  // Long rows are cut up, so that one row can use every thread.
 
 template <typename T, bool kBackward>
 void Piece(const SwigluArgs args, int64_t row, int64_t column) {
   const int64_t in = row * args.stride + column, out = row * args.width + column;
-  ForVectors(Min(kPiece, args.width - column), [&](int64_t i, auto count) JK_LAMBDA {
+  const int64_t width = Min(kPiece, args.width - column);
+  // In one loop, the chain of dependent operations would be too long for the CPU to overlap.
+  alignas(64) float exponentials[kPiece];
+  ForVectors(width, [&](int64_t i, auto count) JK_LAMBDA {
+    __builtin_prefetch(static_cast<const T*>(args.up) + in + i);
+    Store(exponentials + i, Exp(-Load(static_cast<const T*>(args.gate) + in + i, count)));
+  });
+  ForVectors(width, [&](int64_t i, auto count) JK_LAMBDA {
+    __builtin_prefetch(static_cast<const T*>(args.gate) + in + i + kPiece);
     const Floats gate = Load(static_cast<const T*>(args.gate) + in + i, count);
     const Floats up = Load(static_cast<const T*>(args.up) + in + i, count);
     if constexpr (kBackward) {
-      const Floats s = 1.0f / (1.0f + Exp(-gate));
+      const Floats s = 1.0f / (1.0f + Load(exponentials + i));
       const Floats grad = Load(static_cast<const T*>(args.y_grad) + out + i, count) * s;
       Store(static_cast<T*>(args.gate_grad) + in + i, grad * up * (1.0f + gate * (1.0f - s)),
             count);
       Store(static_cast<T*>(args.up_grad) + in + i, grad * gate, count);
     } else {
-      Store(static_cast<T*>(args.y) + out + i, gate / (1.0f + Exp(-gate)) * up, count);
+      Store(static_cast<T*>(args.y) + out + i, gate / (1.0f + Load(exponentials + i)) * up, count);
     }
   });
 }
