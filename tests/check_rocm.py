@@ -22,6 +22,8 @@ ARCHITECTURES = re.split("[,;]", os.environ.get("HIPARCHS") or "gfx90a,gfx942")
 MATRIX_KERNELS = {
     "paged decode": r"::DecodeKernel<",
     "paged prefill": r"::PrefillKernel<",
+    "sparse attention": r"::SparseAttentionKernel<",
+    "small-batch linear": r"::MatmulKernel<",
 }
 # Those that must also fit in their registers.
 COMMON_HEAD_SIZES = r"Format<[^<>]*, (64|128)>"
