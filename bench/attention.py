@@ -118,6 +118,7 @@ def rows() -> Iterator[Row]:
         yield decode_row("64×4096", [4096] * 64, faster_than("cuDNN", 1 / 1.5), "split")
         yield decode_row("256×1024", [1024] * 256, near_cudnn)
         yield decode_row("64×4096 FP8", [4096] * 64, micros(205), dtype=jnp.float8_e4m3fn)
+        yield decode_row("64×4096 FP8", [4096] * 64, None, "split", jnp.float8_e4m3fn)
         yield decode_row("63×512 + 32768", [512] * 63 + [32768], micros(115))
         batch, length, tokens, peer = 4, 2048, 128, "cuDNN"
         teraflops = 270 if os.environ.get("JAXKERNELS_GPU_ISA") == "portable" else 425

@@ -327,14 +327,14 @@ def test_a_million_tokens(queries):
 @pytest.mark.parametrize("queries", [None, (9,)], ids=["decode", "prefill"])
 def test_a_page_past_element_two_to_the_31(layout, queries):
     problem = random_problem((16,), queries, dim=128, layout=layout)
-    pages = 2**31 // (16 * 128) + 8
+    pages = 2**31 // (16 * 2 * 128) + 8
     live = problem.tables[0, 0]
     k, v = problem.k[live], problem.v[live]
 
     @jax.jit
     def run():
         cache = jk.KVCache.zeros(pages, 16, 2, 128, layout=layout)
-        cache = jk.write_kv(cache, k, v, (pages - 1) * 16 + np.arange(10))
+        cache = jk.write_kv(cache, k, v, (pages - 1) * 16 + np.arange(16))
         tables = np.array([[pages - 1]], np.int32)
         return jk.paged_attention(
             problem.q, cache, tables, problem.lengths, query_starts=problem.starts, return_lse=True

@@ -68,11 +68,14 @@ struct Partial {
   }
 };
 
+// Short rows come 32 keys at a time, which halves the work that each step repeats.
 template <typename F>
+constexpr int kBestKeyTiles = F::kDim * sizeof(typename F::Stored) <= 128 && !F::kFloat32 ? 2 : 1;
+
+template <typename F, int kKeyTiles>
 struct Shape {
   using Queries = SharedMatrix<typename F::Operand, kTile, F::kDim>;
   static constexpr int kRowBytes = F::kDim * sizeof(typename F::Stored);
-  static constexpr int kKeyTiles = kRowBytes <= 128 && !F::kFloat32 ? 2 : 1;
   static constexpr int kKeys = kKeyTiles * kTile, kTileBytes = kKeys * kRowBytes;
   static constexpr int kHeaderBytes = Queries::kBytes + 128;  // and InterleaveQueries' factors
 
@@ -128,9 +131,9 @@ struct Share {
 };
 
 // Leaves each warp's partial rows at the start of its ring.
-template <typename F>
+template <typename F, int kKeyTiles>
 JK_DEVICE void AttendPiece(const TiledArgs& args, const QueryBlock& block, char* shared) {
-  using S = Shape<F>;
+  using S = Shape<F, kKeyTiles>;
   const int warp = threadIdx.x / kWarpSize;
   const typename S::Queries q{shared};
   float* undo = reinterpret_cast<float*>(shared + S::Queries::kBytes);
@@ -144,7 +147,7 @@ JK_DEVICE void AttendPiece(const TiledArgs& args, const QueryBlock& block, char*
   CopyQueries<S::kThreads>(args, block, threadIdx.x, q);
   CommitCopies();
 
-  WarpAttention<F, 1, S::kKeyTiles> attention;
+  WarpAttention<F, 1, kKeyTiles> attention;
   const auto stage = [&](unsigned step) { return ring + step % S::kStages * 2 * S::kTileBytes; };
 #pragma unroll 1
   for (int step = 1 - S::kStages; step < Max(steps, 1); ++step) {
@@ -196,10 +199,11 @@ JK_INLINE bool CutsBySequence(const TiledArgs& args, int workers) {
   return args.AllSequences() <= workers;
 }
 
-template <typename F>
-__global__ void __launch_bounds__(Shape<F>::kThreads, F::kDim <= 128 && !F::kFloat32 ? 3 : 1)
+template <typename F, int kKeyTiles>
+__global__ void __launch_bounds__((Shape<F, kKeyTiles>::kThreads),
+                                  F::kDim <= 128 && !F::kFloat32 ? 3 : 1)
     DecodeKernel(const JK_GRID_CONSTANT TiledArgs args) {
-  using S = Shape<F>;
+  using S = Shape<F, kKeyTiles>;
   char* shared = DynamicShared<char>();
   const int worker = blockIdx.z, workers = gridDim.z;
   const bool keeps_cuts = blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0;
@@ -223,7 +227,7 @@ __global__ void __launch_bounds__(Shape<F>::kThreads, F::kDim <= 128 && !F::kFlo
     const int origin = FirstTileKey(args, sequence);
     block.clear_begin = block.begin = Max(block.begin, origin + first * kUnit);
     block.clear_end = block.end = Min(block.end, origin + last * kUnit);
-    AttendPiece<F>(args, block, shared);
+    AttendPiece<F, kKeyTiles>(args, block, shared);
     __syncthreads();
 
 #pragma unroll 1
@@ -295,27 +299,34 @@ void LaunchMerge(const Device& device, const TiledArgs& args, unsigned workers) 
          device, args, int(teams));
 }
 
-template <typename F>
+template <typename F, int kKeyTiles>
 void LaunchDecode(const Device& device, const TiledArgs& args) {
-  using S = Shape<F>;
+  using S = Shape<F, kKeyTiles>;
   Require(args.scratch_floats >= kCutFloats + int64_t{2} * args.heads * kPartialFloats<F::kDim> &&
               args.scratch_floats % 4 == 0 && Aligned(args.scratch),
           "scratch does not fit the decode kernel");
   Require(int64_t{args.AllSequences()} * (args.capacity / kUnit + 2 + kStartCost) < 1 << 30,
           "block_tables is too large");
   const unsigned row_tiles = CeilDiv(args.group, kTile), kv_heads = args.cache.heads;
-  const unsigned resident = ResidentBlocks(DecodeKernel<F>, S::kThreads, S::kBytes);
+  const unsigned resident = ResidentBlocks(DecodeKernel<F, kKeyTiles>, S::kThreads, S::kBytes);
   const unsigned workers =
       Min<int64_t>(Max(resident / (row_tiles * kv_heads), 1u), args.scratch_rows);
-  Launch(DecodeKernel<F>, {dim3(row_tiles, kv_heads, workers), S::kThreads, S::kBytes}, device,
-         args);
+  Launch(DecodeKernel<F, kKeyTiles>, {dim3(row_tiles, kv_heads, workers), S::kThreads, S::kBytes},
+         device, args);
   if (workers > 1 && args.capacity > kUnit) LaunchMerge<F>(device, args, workers);
 }
 
 }  // namespace
 
 void Decode(const Device& device, const TiledArgs& args) {
-  VisitFormat(args, [&](auto format) { LaunchDecode<decltype(format)>(device, args); });
+  VisitFormat(args, [&](auto format) {
+    using F = decltype(format);
+    // The exception: FP8 values of a split cache copy much faster 16 keys at a time.
+    if constexpr (F::kFp8) {
+      if (args.transposed_values) return LaunchDecode<F, 1>(device, args);
+    }
+    LaunchDecode<F, kBestKeyTiles<F>>(device, args);
+  });
 }
 
 }  // namespace jk::gpu

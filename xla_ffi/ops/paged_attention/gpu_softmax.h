@@ -81,9 +81,13 @@ struct TileSoftmax {
     }
     // The fused product below is exact and the peak is rounded. Here the gap would overflow.
     if (Ballot(huge)) scale.Spend(scores);
+    // Added one by one, small weights would be lost in the total of a long context.
+    float sum[kLaneRows] = {};
     ForElements(scores, [&](float& x, int r, int) {
-      rows[r].total += x = FastExp2(fmaf(x, scale.of[r], -base[r]));
+      sum[r] += x = FastExp2(fmaf(x, scale.of[r], -base[r]));
     });
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) rows[r].total += sum[r];
   }
 
   // Brings sums weighted before the last Absorb to its peaks.
