@@ -71,6 +71,14 @@ def test_a_direct_call_with_inconsistent_buffers_is_an_error(change, message):
         jax.block_until_ready(kernel(*args, **call))
 
 
+def test_a_cache_that_xla_has_not_aliased_is_copied_first(rng):
+    cache, k, slots = normal(rng, (1, 3, 1, 5)), normal(rng, (1, 1, 5)), np.int32([1])
+    names = {"operands": "k_cache v_cache k v slots", "results": "k_cache v_cache"}
+    kernel = jax.ffi.ffi_call("jaxkernels_write_kv", [jnp.asarray(cache)] * 2)
+    results = kernel(cache, cache, k, k, slots, op="write_kv", layout="heads_first", **names)
+    assert_same_bits(results, jk.write_kv(jk.KVCache(cache, cache), k, k, slots))
+
+
 def test_calls_from_several_threads(rng):
     inputs = normal(rng, (4, 256, 1024))
     with ThreadPoolExecutor(4) as threads:

@@ -73,8 +73,8 @@ def test_inside_a_shard_map_over_some_axes(kind, rng):
 
 def test_splitting_a_whole_axis_is_right_on_an_auto_mesh(rng):
     check_norm(make_mesh(AUTO, AUTO), ("x", None, "y"), rng)
-    x = normal(rng, (4, 32))
-    assert_same_bits(jk.swiglu(put(make_mesh(AUTO, AUTO), x, None, "x")), jk.swiglu(x))
+    split = partial(put, make_mesh(AUTO, AUTO), normal(rng, (4, 32)))
+    assert_same_bits(jk.swiglu(split(None, "x")), jk.swiglu(split()))
 
 
 @both_kinds
@@ -120,7 +120,9 @@ def test_a_sharded_cache_is_updated_in_place(kind, rng):
 def test_a_sharded_program_exports(kind, rng):
     x = normal(rng, (4, 24))
     sharded = put(make_mesh(kind, kind), x, "x")
-    export = jax.export.export(jax.jit(jk.rms_norm), disabled_checks=jk.export_checks())
+    export = jax.export.export(
+        jax.jit(jk.rms_norm), platforms=["cpu"], disabled_checks=jk.export_checks()
+    )
     compiled = compile_for(export(sharded).call, sharded)
     assert_rows_close(compiled(sharded), oracle.rms_norm(x))
     assert kernels(compiled) and not collectives(compiled)

@@ -1,5 +1,7 @@
 #include "common/call.h"
 
+#include "common/copy.h"
+
 namespace jk {
 namespace {
 
@@ -50,8 +52,10 @@ Buffer Call::Out(std::string_view name) const {
 
 Buffer Call::InOut(std::string_view name) const {
   const Buffer in = In(name), out = Out(name).ExpectLike(in);
-  if (in.size() > 0 && in.data != out.data) Reject(name, "must be aliased to its result");
-  return in;
+  if (in.size() > 0 && in.data != out.data) {
+    CopyBytes(device, out.data, in.data, in.size() * SizeOf(in.dtype));
+  }
+  return out;
 }
 
 std::map<std::string, Handler, std::less<>>& Handlers() {

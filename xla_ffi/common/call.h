@@ -43,7 +43,8 @@ class Call {
   virtual Buffer OptionalOut(std::string_view name) const = 0;
   Buffer In(std::string_view name) const;
   Buffer Out(std::string_view name) const;
-  // An operand that XLA has aliased to the result of the same name.
+  // The result of this name, holding the operand of this name. They are usually one buffer, but
+  // XLA separates them when it fuses a slice into the call, as for the inputs of a scan.
   Buffer InOut(std::string_view name) const;
 
   // An option that is None in Python is absent here.

@@ -83,8 +83,8 @@ RopeArgs StartPackedForward(const Call& call) {
 }
 
 void SendToCache(const Call& call, RopeArgs& args) {
-  call.InOut("k_cache"), call.InOut("v_cache");
-  const PagedCache cache = ReadPagedCache(call, args.dtype);
+  PagedCache cache = ReadPagedCache(call, args.dtype);
+  cache.k.data = call.InOut("k_cache").data, cache.v.data = call.InOut("v_cache").data;
   Require(cache.head_dim == args.head_dim &&
               cache.heads == int64_t{args.groups[kKey].heads} * args.shards,
           "the cache's heads do not match");
