@@ -4,4 +4,11 @@ from jaxkernels.ops.dsv4_cache import empty_cache, k_norm_rope_store, read_cache
 from jaxkernels.ops.dsv4_q import indexer_q, q_norm_rope
 from jaxkernels.ops.dsv4_sparse_attention import sparse_attention
 
-__all__ = ["empty_cache", "indexer_q", "k_norm_rope_store", "q_norm_rope", "read_cache", "sparse_attention"]
+__all__ = [
+    "empty_cache",
+    "indexer_q",
+    "k_norm_rope_store",
+    "q_norm_rope",
+    "read_cache",
+    "sparse_attention",
+]

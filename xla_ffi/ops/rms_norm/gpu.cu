@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) ForwardKernel(const RmsNormArg
   T* total = kResidual ? static_cast<T*>(args.total) + start : nullptr;
 
   typename S::Slots held, added;
-  const int64_t ahead = kResidual && row + lead < args.rows ? lead * args.width : 0;
+  const int64_t ahead = row + lead < args.rows ? lead * args.width : 0;
   S::Read(x, width, ahead, held);
   if constexpr (kResidual) S::Read(residual, width, ahead, added);
   float squares = 0;
@@ -159,7 +159,7 @@ void Dispatch(const NormShape& shape, bool aligned, int64_t max_block_rows, Laun
   });
 }
 
-// With a residual a thread holds half as many vectors of each, and rows are prefetched.
+// With a residual a thread holds half as many vectors of each.
 template <bool kResidual>
 void LaunchForward(const Device& device, const RmsNormArgs& args) {
   const int lead = kPrefetchBytes / Max<int64_t>(args.width * SizeOf(args.dtype), 1);

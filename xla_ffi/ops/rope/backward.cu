@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kWarpSize)
 void NormRopeBackward(const Device& device, const RopeArgs& args) {
   using namespace rope;
   Require(args.rotation.pairing != Pairing::kDense, "a norm needs a table");
-  const Plan plan = MakePlan(args, /*longest_run=*/8);
+  const Plan plan = MakePlan(args, /*longest_run=*/8, kThreads);
   VisitFloat(args.dtype, [&](auto type) {
     using T = decltype(type);
     const auto wide = args.rotation.pairing == Pairing::kHalves ? WideKernel<T, Pairing::kHalves>

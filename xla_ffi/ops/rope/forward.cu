@@ -173,7 +173,7 @@ void Rope(const Device& device, const RopeArgs& args) {
     using T = decltype(type);
     // Short runs suit memory best. Longer ones spread the cost of finding angles or slots.
     const bool costly = args.rotation.axes > 1 || args.slots;
-    const Plan plan = MakePlan(args, /*longest_run=*/(costly ? 16 : 8) / sizeof(T));
+    const Plan plan = MakePlan(args, /*longest_run=*/(costly ? 16 : 8) / sizeof(T), kWarpSize);
     const size_t staged = plan.tiling.run * plan.block.x * plan.block.y * 2 * kWide * sizeof(T);
     Launch(ChooseKernel<T>(args, plan.wide), {plan.blocks(), plan.block, plan.wide ? staged : 0},
            device, args, plan.tiling);

@@ -225,8 +225,9 @@ struct Plan {
   unsigned blocks(int g) const { return tiling.block_end[g] - (g ? tiling.block_end[g - 1] : 0); }
 };
 
-// Runs have up to `longest_run` heads. A group with partial sums gets at most that many blocks.
-inline Plan MakePlan(const RopeArgs& args, int longest_run) {
+// A large call gets runs of `longest_run` heads and blocks of `threads`. A group with partial sums
+// gets at most one block for each of them.
+inline Plan MakePlan(const RopeArgs& args, int longest_run, int threads) {
   const Rotation& rotation = args.rotation;
   const int units = Max(UnitCount(args.head_dim, rotation.size, kWide), 1);
   bool wide = args.head_dim % kWide == 0 && rotation.size % (2 * kWide) == 0 &&
@@ -244,7 +245,7 @@ inline Plan MakePlan(const RopeArgs& args, int longest_run) {
     const int lanes = NextPowerOfTwo(units);
     // Small calls want many short threads in many blocks, since they wait only for latency.
     const int64_t per_multiprocessor = heads * lanes / Multiprocessors();
-    plan.block = dim3(lanes, (per_multiprocessor < kThreads ? 64 : kThreads) / lanes);
+    plan.block = dim3(lanes, (per_multiprocessor < kThreads ? 64 : threads) / lanes);
     while (plan.tiling.run < longest_run && per_multiprocessor >= 4096 * plan.tiling.run) {
       plan.tiling.run *= 2;
     }

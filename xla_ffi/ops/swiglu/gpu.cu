@@ -7,11 +7,11 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kThreads = 256;
+constexpr int kMaxThreads = 1024;
 
 // A thread takes one vector. A row takes `pieces` blocks, or a block blockDim.y short rows.
 template <typename T, int N, bool kBackward>
-__global__ void __launch_bounds__(kThreads) SwigluKernel(const SwigluArgs args, Divisor pieces) {
+__global__ void __launch_bounds__(kMaxThreads) SwigluKernel(const SwigluArgs args, Divisor pieces) {
   const uint32_t row_block = pieces.Quotient(blockIdx.x);
   const int64_t row = int64_t{row_block} * blockDim.y + threadIdx.y;
   const int64_t piece = blockIdx.x - row_block * pieces.value;
@@ -44,8 +44,10 @@ __global__ void __launch_bounds__(kThreads) SwigluKernel(const SwigluArgs args, 
 template <typename T, int N>
 void LaunchSwiglu(const Device& device, const SwigluArgs& args) {
   const int64_t vectors = args.width / N;
-  const int threads = NextPowerOfTwo(Min<int64_t>(vectors, kThreads));
-  const dim3 block(threads, kThreads / threads);
+  // Large blocks stream best, but a small call needs many to reach every multiprocessor.
+  const int size = args.rows * vectors >= (1 << 22) ? kMaxThreads : 256;
+  const int threads = NextPowerOfTwo(Min<int64_t>(vectors, size));
+  const dim3 block(threads, size / threads);
   const unsigned pieces = Blocks(vectors, threads);
   Launch(args.y_grad ? SwigluKernel<T, N, true> : SwigluKernel<T, N, false>,
          {Blocks(CeilDiv(args.rows, block.y) * pieces, 1), block}, device, args, Divisor(pieces));
