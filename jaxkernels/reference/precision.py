@@ -14,7 +14,7 @@ def widen(x: jax.Array) -> jax.Array:
 
 def round_to(x: jax.Array, dtype: Any) -> jax.Array:
     """A cast whose rounding XLA may not skip, as it may between two plain casts."""
-    if jnp.dtype(dtype).itemsize == 2:
+    if jnp.dtype(dtype).itemsize < 4:
         return jax.lax.optimization_barrier(x.astype(dtype))
     return x.astype(dtype)
 
@@ -22,7 +22,7 @@ def round_to(x: jax.Array, dtype: Any) -> jax.Array:
 def to_fp8(x: jax.Array, dtype: Any) -> jax.Array:
     """Clips first, since a plain cast turns a large value into NaN."""
     largest = float(jnp.finfo(dtype).max)
-    return jnp.clip(x, -largest, largest).astype(dtype)
+    return round_to(jnp.clip(x, -largest, largest), dtype)
 
 
 def gradients(function: Callable[..., Any], cotangents: Any, *primals: Any) -> tuple[Any, ...]:
