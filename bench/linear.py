@@ -16,6 +16,9 @@ from bench.timing import on_gpu
 from jaxkernels.reference.block_formats import FORMATS
 
 TUNED = ("Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")
+# Minimums, in steps, that centre the weights as real ones are. With a large mean, the rounding of x
+# adds up alike in every result, and a single token can fail the check.
+CENTRING = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
 
 
 def random_weight(qtype: str, rows: int, width: int) -> jk.QuantizedTensor:
@@ -25,7 +28,8 @@ def random_weight(qtype: str, rows: int, width: int) -> jk.QuantizedTensor:
         jax.random.bits(jax.random.key(size), (rows, width // fmt.block_size, size), jnp.uint8)
         for size in fmt.plane_bytes
     )
-    start = np.uint8([120] if qtype == "MXFP4" else [0, 12, 0, 12][: scales.shape[-1]])
+    header = (np.float16([1, CENTRING.get(qtype, 1)]) * 2**-12).view(np.uint8)
+    start = np.uint8([120]) if qtype == "MXFP4" else header[: scales.shape[-1]]
     scales = scales.at[..., : start.size].set(start)
     return jk.QuantizedTensor(codes, high_bits if fmt.high else None, scales, qtype)
 

@@ -1,5 +1,7 @@
 """Sharding beyond the plain splits of test_transformations.py."""
 
+import dataclasses
+import re
 import subprocess
 import sys
 from functools import partial
@@ -12,6 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxkernels as jk
+from jaxkernels._core.backends import BACKENDS
 from tests import oracle
 from tests.support import (
     assert_rows_close,
@@ -126,6 +129,18 @@ def test_a_sharded_program_exports(kind, rng):
     compiled = compile_for(export(sharded).call, sharded)
     assert_rows_close(compiled(sharded), oracle.rms_norm(x))
     assert kernels(compiled) and not collectives(compiled)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "rocm"])
+def test_a_split_call_lowers_for_gpus(platform, monkeypatch):
+    monkeypatch.setitem(BACKENDS, platform, dataclasses.replace(BACKENDS["cpu"], name=platform))
+
+    def lowered(kind):
+        x = put(make_mesh(kind, kind), np.ones((4, 24), "float32"), "x")
+        return jax.jit(jk.rms_norm).trace(x).lower(lowering_platforms=(platform,)).as_text()
+
+    assert re.search(r"@jaxkernels_rms_norm.*-> tensor<2x24xf32>", lowered(EXPLICIT))
+    assert re.search(rf'@jaxkernels_partitioned.*"{platform} .*op_sharding_rule', lowered(AUTO))
 
 
 CACHED_PROGRAM = """
