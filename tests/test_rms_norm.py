@@ -110,6 +110,7 @@ X = np.ones((2, 8), "float32")
         ),
         (lambda: jk.rms_norm(X, eps=-1.0), ValueError, "eps must be at least 0, got -1"),
         (lambda: jax.jit(lambda e: jk.rms_norm(X, eps=e))(1.0), TypeError, "eps must be a static"),
+        (lambda: jk.rms_norm(X, eps={}), TypeError, "eps must be a static Python value, got {}"),
         (lambda: jk.rms_norm(X, implementation="cuda"), ValueError, "implementation must be"),
         (lambda: jk.add_rms_norm(X, X[:1]), ValueError, "add_rms_norm: residual must have shape"),
         (lambda: jk.add_rms_norm(X, X.astype("float16")), TypeError, "residual must be float32"),

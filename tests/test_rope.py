@@ -158,6 +158,13 @@ def test_any_integer_type_and_no_wrapping(index, rng):
     assert_rows_close(out[0], oracle.rope(q[0], 3, table))
 
 
+@pytest.mark.parametrize(
+    "position", [2**32 + 1, np.int64(2**32 + 1), np.uint64(2**32 + 1)], ids=repr
+)
+def test_a_large_scalar_position_does_not_wrap(position):
+    assert np.isnan(jk.rope(jnp.ones((1, 2)), None, position, jk.rope_table(2, 2))[0]).all()
+
+
 def test_positions_broadcast(rng):
     q, table, positions = normal(rng, (2, 3, 1, 8)), normal(rng, (ROWS, 8)), np.arange(3)
     assert_rows_close(jk.rope(q, None, positions, table)[0], oracle.rope(q, positions, table))

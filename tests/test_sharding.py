@@ -90,6 +90,28 @@ def test_vmap_over_a_sharded_axis(kind, rng):
     assert kernels(compiled) and not collectives(compiled)
 
 
+@both_kinds
+def test_vmap_over_sharded_weights(kind, rng):
+    mesh, x, weights = make_mesh(kind, kind), normal(rng, (2, 4, 24)), normal(rng, (2, 24))
+    with jax.set_mesh(mesh):
+        y = jax.vmap(jk.rms_norm)(put(mesh, x, "x", "y"), put(mesh, weights, "x"))
+    assert_rows_close(y, oracle.rms_norm(x, weights[:, None]))
+
+
+def test_a_gradient_exports_for_any_number_of_tokens(rng):
+    def gradient(x, weight):
+        def loss(weight):
+            q = jk.rms_norm(x, weight)
+            return jk.qk_norm_rope(q, None, 1, jk.rope_table(8, 2), weight, None)[0].sum()
+
+        return jax.grad(loss)(weight)
+
+    x, weight = normal(rng, (5, 2, 8)), normal(rng, 8)
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("tokens, 2, 8"), x.dtype)
+    export = jax.export.export(jax.jit(gradient), disabled_checks=jk.export_checks())
+    assert_rows_close(export(shape, weight).call(x, weight), gradient(x, weight))
+
+
 def test_explicit_meshes_refuse_other_splits():
     split = partial(put, make_mesh(EXPLICIT, EXPLICIT))
     x = np.ones((4, 8), "float32")

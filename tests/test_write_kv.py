@@ -162,6 +162,11 @@ def test_a_write_past_element_two_to_the_31(rng):
     assert not np.any(f64(cache.v[:4]))
 
 
+def test_a_cache_of_shapes_can_be_traced():
+    pages, k = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((2, 3, 4, 8), (2, 8)))
+    assert jax.eval_shape(jk.write_kv, jk.KVCache(pages, pages), k, k, 0).page_size == 4
+
+
 def test_the_pytree_fields_that_checkpoints_hold():
     cache = jk.KVCache.zeros(1, 1, 1, 16, FP8[0], k_scale=1.0, v_scale=2.0)
     paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(cache)]

@@ -4,33 +4,42 @@ import functools
 import inspect
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 _INT32 = np.iinfo(np.int32)
+_PLAIN = frozenset((bool, int, float, str, type(None)))
 
 
 def _without_wrapping(value: Any) -> Any:
-    """With x64 off, JAX would wrap a large NumPy index round into range."""
-    if type(value) is np.ndarray and value.dtype in (np.int64, np.uint64):
+    """With x64 off, JAX would wrap a large NumPy index into range, and refuse a Python one."""
+    kind = type(value)
+    if kind is int:
+        return min(max(value, _INT32.min), _INT32.max)
+    if kind in (np.ndarray, np.int64, np.uint64) and value.dtype in (np.int64, np.uint64):
         return value.clip(_INT32.min if value.dtype == np.int64 else 0, _INT32.max).astype(np.int32)
     return value
 
 
 def _hashable(op: str, name: str, value: Any) -> Any:
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"{op}: {name} must be a static Python value, got a traced {value.aval}")
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, np.ndarray | np.generic | jax.Array) and not isinstance(value, Tracer):
         value = value.tolist()
-    return tuple(value) if isinstance(value, list) else value
+    if isinstance(value, list | tuple):
+        return tuple(_hashable(op, name, item) for item in value)
+    if isinstance(value, Tracer) or not isinstance(value, Hashable):
+        raise TypeError(f"{op}: {name} must be a static Python value, got {value!r}")
+    return value
 
 
 def public(

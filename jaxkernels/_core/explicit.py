@@ -123,12 +123,13 @@ def on_shards(call: Invocation, local: Callable[..., list[Any]], *arrays: Any) -
         return results
 
     in_specs = tuple(_spec(layout, splits) for layout in signature.operands)
+    # No axis names means all of them, less any that an enclosing vmap is mapped over.
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(
             body,
             in_specs=in_specs,
             out_specs=[_spec(layout, splits) for layout in signature.results],
-            axis_names=frozenset(mesh.explicit_axes),
+            axis_names=frozenset(() if mesh.are_all_axes_explicit else mesh.explicit_axes),
             check_vma=False,
         )(*(reshard_like(x, NamedSharding(mesh, s)) for x, s in zip(arrays, in_specs, strict=True)))
 

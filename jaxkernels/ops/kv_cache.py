@@ -69,7 +69,11 @@ class KVCache:
             name: None if scale is None else jnp.asarray(scale, jnp.float32)
             for name, scale in (("k_scale", k_scale), ("v_scale", v_scale))
         }
-        vars(self).update(k=check.array("k", k), v=check.array("v", v), layout=layout, **scales)
+        arrays = {
+            name: array if isinstance(array, jax.ShapeDtypeStruct) else check.array(name, array)
+            for name, array in (("k", k), ("v", v))
+        }
+        vars(self).update(layout=layout, **arrays, **scales)
         validate(check, self)
 
     @classmethod

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import max_dim, min_dim
 from jax.typing import ArrayLike
 
 from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, like, public
@@ -29,9 +30,10 @@ def _backward_shapes(y_grad: Shaped, weight: Shaped | None, wrt: tuple[str, ...]
 def _backward_scratch(backend: str, y_grad: Shaped, wrt: tuple[str, ...], **_: Any) -> Any:
     *tokens, width = y_grad.shape
     if backend == "cpu":
-        parts = min(max(math.prod(tokens) // 8, 1), 64)
+        parts = min_dim(max_dim(math.prod(tokens) // 8, 1), 64)
     else:  # One for each row of threads that the GPU runs at once; a warp may hold 64 short rows.
-        parts = max(min(math.prod(tokens), 2**22 // width, 8192), 64 if width <= 1024 else 1)
+        parts = min_dim(math.prod(tokens), min(2**22 // width, 8192))
+        parts = max_dim(parts, 64 if width <= 1024 else 1)
     return (
         {"partials": jax.ShapeDtypeStruct((parts, width), jnp.float32)} if "weight" in wrt else {}
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import max_dim, min_dim
 from jax.typing import ArrayLike
 
 from jaxkernels._core import Checker, Shaped
@@ -86,5 +87,5 @@ def weight_grad_scratch(
         return {}
     *heads, head_dim = q_out_grad.shape
     most = 64 if backend == "cpu" else 2048
-    rows = min(max(math.prod(heads) // 4, 1), most)
+    rows = min_dim(max_dim(math.prod(heads) // 4, 1), most)
     return {"partials": jax.ShapeDtypeStruct((2, rows, head_dim), jnp.float32)}
