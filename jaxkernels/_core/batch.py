@@ -25,7 +25,10 @@ def rule(
             array, dim, axis_data.size, mesh_axis=axis_data.explicit_mesh_axis
         )
 
-    arrays = [x if dim is None else in_front(x, dim) for x, dim in zip(arrays, dims, strict=True)]
+    arrays = [
+        jnp.asarray(x) if dim is None else in_front(x, dim)
+        for x, dim in zip(arrays, dims, strict=True)
+    ]
     dims = [None if dim is None else 0 for dim in dims]
     examples = [
         jax.ShapeDtypeStruct(x.shape if dim is None else x.shape[1:], x.dtype)
