@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxkernels._core.signature import Axes, AxesRule, Implementation, Shaped, Signature
 
@@ -62,9 +61,11 @@ class Invocation:
         return [named[name] for name in self.results(arrays)]
 
     def reference(self, *arrays: Any) -> list[Any]:
-        # Rules may be handed constants as NumPy arrays.
-        arguments = self.arguments([jnp.asarray(array) for array in arrays])
-        return self.unpack(arrays, self.op.reference(**arguments))
+        def run(*arrays: Any) -> list[Any]:
+            return self.unpack(arrays, self.op.reference(**self.arguments(arrays)))
+
+        # Rules may be handed constants that behave as NumPy arrays. Tracing makes them JAX's.
+        return jax.jit(run, inline=True)(*arrays)
 
     def axes(self, rule: AxesRule) -> Axes:
         return Axes.parse(rule if isinstance(rule, str) else rule(**dict(self.options)))
