@@ -130,12 +130,15 @@ JK_INLINE void Narrow8(void* to, Uints v) {
 JK_INLINE Floats Load(const float* from) { return detail::Read<Floats>(from); }
 JK_INLINE void Store(float* to, Floats v) { detail::Write(to, v); }
 
-JK_INLINE Floats Load(const BFloat16* from) { return Floats(Widen16(from) << 16); }
-JK_INLINE void Store(BFloat16* to, Floats v) {
+// Bits whose high half is v as a bfloat16.
+JK_INLINE Uints RoundHighHalf(Floats v) {
   const Uints bits = Uints(v);
   // All ones is a NaN, so or-ing the comparison in keeps rounding from carrying out of one.
-  Narrow16(to, ((bits + 0x7fff + ((bits >> 16) & 1)) | Uints(v != v)) >> 16);
+  return (bits + 0x7fff + ((bits >> 16) & 1)) | Uints(v != v);
 }
+
+JK_INLINE Floats Load(const BFloat16* from) { return Floats(Widen16(from) << 16); }
+JK_INLINE void Store(BFloat16* to, Floats v) { Narrow16(to, RoundHighHalf(v) >> 16); }
 
 JK_INLINE Floats Load(const Float16* from) {
 #if defined(__AVX512F__)

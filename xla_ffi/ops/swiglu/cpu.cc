@@ -9,43 +9,98 @@ using namespace cpu;
 
 constexpr int64_t kPiece = 512;  // Long rows are cut up, so that one row can use every thread.
 
-template <typename T, bool kBackward>
-void Piece(const SwigluArgs args, int64_t row, int64_t column) {
-  const int64_t in = row * args.stride + column, out = row * args.width + column;
-  const int64_t width = Min(kPiece, args.width - column);
+// 1 + e^-x, in fewer operations than Exp. The price is a relative error of about 1e-7 |x|.
+JK_INLINE Floats OnePlusExpOfMinus(Floats x) {
+  const Floats t = Smaller(Splat(128.0f), Larger(Splat(-126.0f), x * -1.44269504f));
+  // Adding this leaves round(t) + 127 in the low bits.
+  constexpr float kRounder = 12582912.0f + 127.0f;
+  const Floats shifted = t + kRounder, f = t - (shifted - kRounder);
+  Floats power = f * 1.3276472e-3f + 9.6755413e-3f;  // 2^f on [-1/2, 1/2], to 1e-7
+  power = power * f + 5.5507133e-2f;
+  power = power * f + 2.4022120e-1f;
+  power = power * f + 6.9314697e-1f;
+  return (power * f + 1.0000001f) * Floats(Uints(shifted) << 23) + 1.0f;
+}
+
+// The op is elementwise, so two vectors may hold their elements in any order. For bfloat16, the
+// even ones and the odd ones come apart and go together with no shuffle.
+struct Two {
+  Floats a, b;
+};
+
+template <typename T>
+JK_INLINE Two LoadTwo(const T* from) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    const Uints bits = Uints(Load(reinterpret_cast<const float*>(from)));
+    return {Floats(bits << 16), Floats(bits & 0xffff0000)};
+  } else {
+    return {Load(from), Load(from + kLanes)};
+  }
+}
+
+template <typename T>
+JK_INLINE void StoreTwo(T* to, Two v) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    Store(reinterpret_cast<float*>(to),
+          Floats(RoundHighHalf(v.a) >> 16 | (RoundHighHalf(v.b) & 0xffff0000)));
+  } else {
+    Store(to, v.a), Store(to + kLanes, v.b);
+  }
+}
+
+template <typename T>
+void Forward(const SwigluArgs args, int64_t in, int64_t out, int64_t width) {
+  const T* gate = static_cast<const T*>(args.gate) + in;
+  const T* up = static_cast<const T*>(args.up) + in;
+  T* y = static_cast<T*>(args.y) + out;
   // In one loop, the chain of dependent operations would be too long for the CPU to overlap.
-  alignas(64) float exponentials[kPiece];
+  Two divisors[kPiece / (2 * kLanes)];
+  const int64_t steps = width / (2 * kLanes), done = steps * 2 * kLanes;
+  for (int64_t step = 0, i = 0; step < steps; ++step, i += 2 * kLanes) {
+    __builtin_prefetch(up + i);
+    const Two g = LoadTwo(gate + i);
+    divisors[step] = {OnePlusExpOfMinus(g.a), OnePlusExpOfMinus(g.b)};
+  }
+  for (int64_t step = 0, i = 0; step < steps; ++step, i += 2 * kLanes) {
+    __builtin_prefetch(gate + i + kPiece);
+    const Two g = LoadTwo(gate + i), u = LoadTwo(up + i);
+    StoreTwo(y + i, {g.a / divisors[step].a * u.a, g.b / divisors[step].b * u.b});
+  }
+  ForVectors(width - done, [&](int64_t i, auto count) JK_LAMBDA {
+    const Floats g = Load(gate + done + i, count);
+    Store(y + done + i, g / OnePlusExpOfMinus(g) * Load(up + done + i, count), count);
+  });
+}
+
+template <typename T>
+void Backward(const SwigluArgs args, int64_t in, int64_t out, int64_t width) {
+  alignas(64) float sigmoids[kPiece];
   ForVectors(width, [&](int64_t i, auto count) JK_LAMBDA {
-    __builtin_prefetch(static_cast<const T*>(args.up) + in + i);
-    Store(exponentials + i, Exp(-Load(static_cast<const T*>(args.gate) + in + i, count)));
+    const Floats gate = Load(static_cast<const T*>(args.gate) + in + i, count);
+    Store(sigmoids + i, 1.0f / OnePlusExpOfMinus(gate));
   });
   ForVectors(width, [&](int64_t i, auto count) JK_LAMBDA {
-    __builtin_prefetch(static_cast<const T*>(args.gate) + in + i + kPiece);
     const Floats gate = Load(static_cast<const T*>(args.gate) + in + i, count);
-    const Floats up = Load(static_cast<const T*>(args.up) + in + i, count);
-    if constexpr (kBackward) {
-      const Floats s = 1.0f / (1.0f + Load(exponentials + i));
-      const Floats grad = Load(static_cast<const T*>(args.y_grad) + out + i, count) * s;
-      Store(static_cast<T*>(args.gate_grad) + in + i, grad * up * (1.0f + gate * (1.0f - s)),
-            count);
-      Store(static_cast<T*>(args.up_grad) + in + i, grad * gate, count);
-    } else {
-      Store(static_cast<T*>(args.y) + out + i, gate / (1.0f + Load(exponentials + i)) * up, count);
-    }
+    const Floats up = Load(static_cast<const T*>(args.up) + in + i, count), s = Load(sigmoids + i);
+    const Floats grad = Load(static_cast<const T*>(args.y_grad) + out + i, count) * s;
+    Store(static_cast<T*>(args.gate_grad) + in + i, grad * up * (1.0f + gate * (1.0f - s)), count);
+    Store(static_cast<T*>(args.up_grad) + in + i, grad * gate, count);
   });
 }
 
 }  // namespace
 
 void Swiglu(const Device& device, const SwigluArgs& args) {
-  const int64_t pieces = CeilDiv(args.width, kPiece);
+  const int64_t pieces = CeilDiv(args.width, kPiece), cost = 2 * Min(kPiece, args.width);
   VisitFloat(args.dtype, [&](auto type) {
-    const auto piece = args.y_grad ? Piece<decltype(type), true> : Piece<decltype(type), false>;
-    ParallelFor(device, args.rows * pieces, 2 * Min(kPiece, args.width),
-                [&](int64_t begin, int64_t end) {
-                  for (int64_t i = begin; i < end; ++i)
-                    piece(args, i / pieces, i % pieces * kPiece);
-                });
+    const auto run = args.y_grad ? Backward<decltype(type)> : Forward<decltype(type)>;
+    ParallelFor(device, args.rows * pieces, cost, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const int64_t row = i / pieces, column = i % pieces * kPiece;
+        run(args, row * args.stride + column, row * args.width + column,
+            Min(kPiece, args.width - column));
+      }
+    });
   });
 }
 
