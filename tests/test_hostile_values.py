@@ -34,7 +34,8 @@ def spoiled(case, data, dtypes):
         leaf = np.array(leaf)
         changes = st.dictionaries(st.integers(0, leaf.size - 1), WILD[leaf.dtype], max_size=3)
         for place, value in data.draw(changes).items():
-            leaf.flat[place] = value
+            if value not in leaf:  # Which of two writes to one slot wins is unspecified.
+                leaf.flat[place] = value
         return leaf
 
     return jax.tree.map(spoil, case.arguments(np.random.default_rng(0), 4))
