@@ -104,10 +104,14 @@ class Checker:
         self.that(array.ndim >= min_rank, name, f"have at least {min_rank} axes", array.shape)
         return array
 
-    def float_dtype(self, name: str, dtype: Any) -> np.dtype:
-        if np.dtype(dtype) not in FLOAT_DTYPES:
-            self.fail(name, "be float32, bfloat16 or float16", np.dtype(dtype), TypeError)
-        return jax.dtypes.canonicalize_dtype(dtype)
+    def float_dtype(self, name: str, value: Any) -> np.dtype:
+        try:
+            dtype = np.dtype(value)
+        except TypeError:
+            dtype = None
+        if value is None or dtype is None or dtype not in FLOAT_DTYPES:
+            self.fail(name, "be float32, bfloat16 or float16", dtype or repr(value), TypeError)
+        return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
     def shape(self, name: str, array: Any, expected: Sequence[int]) -> None:
         self.that(

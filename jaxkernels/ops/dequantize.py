@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from jaxkernels._core import Checker, Implementation, Op, public
 from jaxkernels.ops.quantized_tensor import QuantizedTensor, planes_of
-from jaxkernels.ops.weights import as_dense, float_dtype, weight_axes, weight_shape
+from jaxkernels.ops.weights import as_dense, weight_axes, weight_shape
 from jaxkernels.reference.block_formats import Planes
 
 
@@ -50,7 +50,7 @@ def dequantize(
     """The [out, in] values of `weight`: exact in float32, else rounded once."""
     check = Checker("dequantize")
     planes = planes_of(check.op, weight)._asdict()
-    name = float_dtype(check, "dtype", dtype)
+    name = check.float_dtype("dtype", dtype).name
     exact = "float32" if name == "float64" else name
     y = _DEQUANTIZE(
         **planes, qtype=weight.qtype, dtype=exact, rows=None, implementation=implementation

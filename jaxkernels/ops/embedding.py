@@ -108,7 +108,7 @@ def embedding(
     dense = arguments["weight"]
     if dtype is None:
         dtype = jnp.float32 if dense is None else dense.dtype
-    name = weights.float_dtype(check, "dtype", dtype)
+    name = check.float_dtype("dtype", dtype).name
     count = weights.weight_shape(**arguments)[0]
     split_rows = count > 1 and weights.may_be_split(
         arguments["codes"] if dense is None else dense, 0

@@ -207,7 +207,7 @@ def linear(
     expected = f"have a last axis of {width}, for a weight of shape {(rows, width)}"
     check.that(x.shape[-1] == width, "x", expected, f"shape {x.shape}")
     arguments.update(x=x, bias=check.weight("bias", bias, rows), width=width)
-    dtype = weights.float_dtype(check, "out_dtype", x.dtype if out_dtype is None else out_dtype)
+    dtype = check.float_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype).name
     check.choice("activation", activation, (None, "swiglu"))
     halves = 2 * check.integer("shards", shards)
     if activation:

@@ -3,11 +3,9 @@
 from typing import Any
 
 import jax
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkernels._core import Checker
-from jaxkernels._core.checks import FLOAT_DTYPES
 from jaxkernels.ops.quantized_tensor import QuantizedTensor, planes_of
 from jaxkernels.reference import dequantize
 from jaxkernels.reference.block_formats import FORMATS, Planes
@@ -43,17 +41,6 @@ def as_dense(
         return weight
     values = dequantize.dequantize(Planes(codes, high_bits, scales), qtype, dtype)
     return values.reshape(*values.shape[:-2], values.shape[-2] * values.shape[-1])
-
-
-def float_dtype(check: Checker, name: str, value: Any) -> str:
-    """The name of a float type that the caller asks for."""
-    try:
-        dtype = np.dtype(value)
-    except TypeError:
-        dtype = None
-    if value is None or dtype is None or dtype not in FLOAT_DTYPES:
-        check.fail(name, "be float32, bfloat16 or float16", dtype or repr(value), TypeError)
-    return np.dtype(jax.dtypes.canonicalize_dtype(dtype)).name
 
 
 def may_be_split(array: jax.Array, axis: int) -> bool:
