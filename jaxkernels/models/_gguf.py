@@ -14,6 +14,7 @@ import jaxkernels as jk
 from jaxkernels.models import _gguf_file, _source
 from jaxkernels.models._checkpoint import Checkpoint, Tensor, match_tensors
 from jaxkernels.models._config import ARCHITECTURES, Config, Settings
+from jaxkernels.models._gguf_file import StoredTensor
 
 _DENSE = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
 
@@ -74,7 +75,7 @@ def open_checkpoint(source: _source.Source) -> Checkpoint:
             tensors[name] = tensors[name]._replace(read=read)
     matched = match_tensors(config, tensors, files[0], _stored_name)
 
-    types = {tensor.tensor_type.name for tensor in stored.values() if len(tensor.shape) == 2}
+    types = {tensor.qtype.name for tensor in stored.values() if len(tensor.shape) == 2}
     if decoded := types - _DENSE.keys() - set(jk.QuantizedTensor.QTYPES):
         warnings.warn(
             f"{files[0]}: there is no kernel for {', '.join(sorted(decoded))}, so tensors of such "
@@ -83,11 +84,11 @@ def open_checkpoint(source: _source.Source) -> Checkpoint:
         )
     dtype = jnp.bfloat16
     if types <= _DENSE.keys():
-        dtype = _DENSE[stored["blk.0.ffn_down.weight"].tensor_type.name]
+        dtype = _DENSE[stored["blk.0.ffn_down.weight"].qtype.name]
     return Checkpoint(config, matched, np.dtype(dtype))
 
 
-def _read_shards(files: list[Path]) -> tuple[Settings, dict[str, gguf.ReaderTensor]]:
+def _read_shards(files: list[Path]) -> tuple[Settings, dict[str, StoredTensor]]:
     shards = [_gguf_file.read(file) for file in files]
     stored = {}
     for index, (settings, tensors) in enumerate(shards):
@@ -105,9 +106,7 @@ def _read_shards(files: list[Path]) -> tuple[Settings, dict[str, gguf.ReaderTens
     return shards[0][0], stored
 
 
-def _read_config(
-    settings: Settings, architecture: str, stored: dict[str, gguf.ReaderTensor]
-) -> Config:
+def _read_config(settings: Settings, architecture: str, stored: dict[str, StoredTensor]) -> Config:
     prefix = f"{architecture}."
     for key in settings.values:
         if key.startswith(prefix) and key.removeprefix(prefix) not in _KNOWN_KEYS:
@@ -123,7 +122,7 @@ def _read_config(
     max_positions = settings.positive(prefix + "context_length", int)
     ends = [settings.ids(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")]
     return Config(
-        vocab_size=int(stored["token_embd.weight"].shape[-1]),
+        vocab_size=stored["token_embd.weight"].shape[0],
         features=features,
         hidden_features=settings.positive(prefix + "feed_forward_length", int),
         num_layers=settings.positive(prefix + "block_count", int),
@@ -163,10 +162,11 @@ def _rope_scaling(settings: Settings, prefix: str, max_positions: int) -> dict[s
     return scaling
 
 
-def _with_rope_factors(config: Config, tensor: gguf.ReaderTensor, origin: Path) -> Config:
+def _with_rope_factors(config: Config, tensor: StoredTensor, origin: Path) -> Config:
     """Llama 3 files store their scaling as a divisor for each frequency."""
-    factors, pairs = tensor.data, config.head_dim // 2
-    if factors.dtype != np.float32 or factors.shape != (pairs,) or not np.all(factors > 0):
+    pairs = config.head_dim // 2
+    fits = (tensor.qtype.name, tensor.shape) == ("F32", (pairs,))
+    if not fits or not np.all((factors := tensor.data.view(np.float32)) > 0):
         raise ValueError(f"{origin}: tensor {tensor.name} must hold {pairs} positive F32 factors")
     frequencies = config.rope_base ** (-np.arange(pairs) / pairs) / factors
     return dataclasses.replace(config, rope_frequencies=tuple(frequencies.tolist()))
@@ -178,8 +178,8 @@ def _stored_name(name: str) -> str:
     return name
 
 
-def _describe(tensor: gguf.ReaderTensor, origin: Path) -> Tensor:
-    shape, kind = tuple(tensor.shape[::-1].tolist()), tensor.tensor_type
+def _describe(tensor: StoredTensor, origin: Path) -> Tensor:
+    shape, kind = tensor.shape, tensor.qtype
     if kind.name in _DENSE:
         return Tensor(shape, lambda: tensor.data.view(_DENSE[kind.name]).copy())
     if kind.name in jk.QuantizedTensor.QTYPES and len(shape) == 2:

@@ -1,23 +1,31 @@
-"""The GGUF container: `gguf`'s reader, made quick on vocabularies and wary of the header."""
+"""The GGUF container. `gguf.GGUFReader` takes seconds over a vocabulary, and trusts the header."""
 
 import math
 import struct
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import gguf
 import numpy as np
-from gguf import GGUFValueType
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
 from jaxkernels.models._config import Settings
 from jaxkernels.models._source import first_line
 
 # Far more keys or tensors than any model has, and few enough to walk through in a moment.
 _MAX_ENTRIES = 1 << 14
+# struct's code for each of GGUFValueType's numbers. Those of strings and arrays are left blank.
+_CODES = "BbHhIif?  Qqd"
 
 
-def read(path: Path) -> tuple[Settings, list[gguf.ReaderTensor]]:
-    """A file's metadata, and its tensors as views of the mapped file."""
+class StoredTensor(NamedTuple):
+    name: str
+    qtype: GGMLQuantizationType
+    shape: tuple[int, ...]  # in NumPy's order
+    data: np.ndarray  # uint8 `[..., row bytes]`, a view of the mapped file
+
+
+def read(path: Path) -> tuple[Settings, list[StoredTensor]]:
+    """A file's metadata and its tensors."""
     with path.open("rb") as file:
         header = file.read(24)
     if len(header) < 24 or header[:4] != b"GGUF":
@@ -30,57 +38,74 @@ def read(path: Path) -> tuple[Settings, list[gguf.ReaderTensor]]:
             f"{path}: corrupt GGUF file: its header claims {num_tensors} tensors and "
             f"{num_keys} keys"
         )
+    cursor = _Cursor(np.memmap(path, mode="r").data, len(header))
     try:
-        reader = _Reader(path)
-        values = {name: field.contents() for name, field in reader.fields.items()}
-    except (ValueError, KeyError) as error:
+        values = cursor.named(num_keys, lambda: cursor.value(cursor.number("I")))
+        entries = cursor.named(num_tensors, cursor.tensor_entry)
+        alignment = values.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+        if type(alignment) is not int or alignment < 1:
+            raise ValueError(f"general.alignment is {alignment!r:.60}")
+        start = -(-cursor.offset // alignment) * alignment
+        tensors = [cursor.tensor(name, start, *entry) for name, entry in entries.items()]
+    except ValueError as error:
         raise ValueError(f"{path}: cannot read this GGUF file: {first_line(error)}") from None
-    return Settings(values, path), reader.tensors
+    return Settings(values, path), tensors
 
 
-class _Reader(gguf.GGUFReader):
-    """Overrides only to add speed and checks: the base class alone gives the same results."""
+class _Cursor:
+    """Reads forwards, and never past the end."""
 
-    def _check_holds(self, end: int, what: str) -> None:
-        if end > self.data.size:
+    def __init__(self, data: memoryview, offset: int):
+        self.data, self.offset = data, offset
+
+    def take(self, size: int, what: str = "its header") -> memoryview:
+        start, self.offset = self.offset, self.offset + size
+        if self.offset > len(self.data):
             raise ValueError(
-                f"it is truncated or corrupt: {what} ends at byte {end} of {self.data.size}"
+                f"it is truncated or corrupt: {what} ends at byte {self.offset} of {len(self.data)}"
             )
+        return self.data[start : self.offset]
 
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-        self._check_holds(offset + np.dtype(dtype).itemsize * int(count), "its header")
-        return np.frombuffer(self.data, dtype, int(count), offset)
+    def numbers(self, code: str, count: int) -> list[Any]:
+        return np.frombuffer(self.take(struct.calcsize(code) * count), f"<{code}").tolist()
 
-    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
-        # The base class builds several NumPy views an element: seconds, for a vocabulary.
-        if raw_type != GGUFValueType.ARRAY:
-            return super()._get_field_parts(orig_offs, raw_type)
-        item_type = GGUFValueType(int(self._get(orig_offs, np.uint32)[0]))
-        count = int(self._get(orig_offs + 4, np.uint64)[0])
-        types, offset = [GGUFValueType.ARRAY, item_type], orig_offs + 12
-        if item_type == GGUFValueType.ARRAY:
+    def number(self, code: str) -> Any:
+        return self.numbers(code, 1)[0]
+
+    def text(self) -> str:
+        return str(self.take(int.from_bytes(self.take(8), "little")), "utf-8")
+
+    def values(self, kind: int, count: int) -> list[Any]:
+        if GGUFValueType(kind) == GGUFValueType.ARRAY:
             raise ValueError("nested arrays are not supported")
-        if item_type != GGUFValueType.STRING:
-            values = self._get(offset, self.gguf_scalar_to_np[item_type], count)
-            return 12 + values.nbytes, [values], [0], types
+        if kind == GGUFValueType.STRING:
+            return [self.text() for _ in range(count)]
+        return self.numbers(_CODES[kind], count)
 
-        self._check_holds(offset + 8 * count, "its header")
-        data, strings = self.data.data, []
+    def value(self, kind: int) -> Any:
+        if kind == GGUFValueType.ARRAY:
+            return self.values(self.number("I"), self.number("Q"))
+        return self.values(kind, 1)[0]
+
+    def named(self, count: int, read_one: Any) -> dict[str, Any]:
+        found = {}
         for _ in range(count):
-            start = offset + 8
-            offset = start + int.from_bytes(data[offset:start], "little")
-            self._check_holds(offset, "its header")
-            strings.append(data[start:offset])
-        return offset - orig_offs, strings, list(range(count)), types
+            if (name := self.text()) in found:
+                raise ValueError(f"it holds {name!r:.60} twice")
+            found[name] = read_one()
+        return found
 
-    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
-        for field in fields:
-            dims, (raw_type,), (offset,) = (part.tolist() for part in field.parts[3:])
-            if raw_type not in gguf.GGML_QUANT_SIZES:
-                raise ValueError(f"tensor {field.name} has unknown type {raw_type}")
-            block_size, block_bytes = gguf.GGML_QUANT_SIZES[raw_type]
-            if not 1 <= len(dims) <= 4 or 0 in dims or dims[0] % block_size:
-                raise ValueError(f"tensor {field.name} has impossible shape {dims[::-1]!r:.60}")
-            size = math.prod(dims) // block_size * block_bytes
-            self._check_holds(int(start_offs) + offset + size, f"tensor {field.name}")
-        super()._build_tensors(int(start_offs), fields)
+    def tensor_entry(self) -> tuple[list[int], int, int]:
+        return self.numbers("Q", self.number("I"))[::-1], self.number("I"), self.number("Q")
+
+    def tensor(self, name: str, start: int, shape: list[int], kind: int, at: int) -> StoredTensor:
+        if kind not in GGML_QUANT_SIZES:
+            raise ValueError(f"tensor {name} has unknown type {kind}")
+        qtype = GGMLQuantizationType(kind)
+        block_size, block_bytes = GGML_QUANT_SIZES[qtype]
+        if not 1 <= len(shape) <= 4 or 0 in shape or shape[-1] % block_size:
+            raise ValueError(f"tensor {name} has impossible shape {shape!r:.60}")
+        self.offset = start + at
+        data = self.take(math.prod(shape) // block_size * block_bytes, f"tensor {name}")
+        rows = np.frombuffer(data, np.uint8).reshape(*shape[:-1], -1)
+        return StoredTensor(name, qtype, tuple(shape), rows)

@@ -14,6 +14,7 @@ from flax import nnx
 
 import jaxkernels.nnx as layers
 from jaxkernels import models
+from jaxkernels.models import _gguf_file
 from tests.models.model_files import (
     DATA,
     gguf_names,
@@ -92,6 +93,22 @@ def test_a_type_with_no_kernel_loads_dense_with_one_warning(path):
     assert relative_error(forward(model, TOKENS), oracle_logits(config, stored, TOKENS)) < 0.04
 
 
+def test_the_reader_agrees_with_ggufs_own(path):
+    def edit(writer):
+        writer.add_custom_alignment(128)
+        for kind in set(gguf.GGUFValueType) - {gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY}:
+            writer.add_key_value(kind.name, -3 if kind.name[0] in "IF" else 1, kind)
+
+    files = read_folder(DATA / "qwen3")
+    write_gguf(path, *files, "Q4_0", tokenizer=DATA / "qwen3", pre="qwen2", edit=edit)
+    (settings, tensors), reader = _gguf_file.read(path), gguf.GGUFReader(path)
+    fields = {name: f.contents() for name, f in reader.fields.items() if name[:5] != "GGUF."}
+    assert settings.values == fields
+    assert [(t.name, t.qtype, t.shape, t.data.tobytes()) for t in tensors] == [
+        (t.name, t.tensor_type, tuple(t.shape[::-1]), t.data.tobytes()) for t in reader.tensors
+    ]
+
+
 def test_split_files(path, monkeypatch):
     write_gguf(path, *read_folder(DATA / "llama"), split_max_tensors=12)
     first, second = sorted(path.parent.glob("*.gguf"))
@@ -137,6 +154,7 @@ def test_any_truncation_is_an_error(path):
         (b"token_embd.weight", 20, struct.pack("<I", 24), "unsupported type I8"),
         (b"token_embd.weight", 24, struct.pack("<Q", 2**64 - 32), "token_embd.weight ends at"),
         (b"blk.1.ffn_up.weight", 12, struct.pack("<Q", 96), r"ffn_up.weight has shape \(96, 64\)"),
+        (b"blk.1.ffn_up.weight", -15, b"0", "holds 'blk.0.ffn_up.weight' twice"),
         (b"blk.1.ffn_up.weight", -1, b"T", "blk.1.ffn_up.weight is missing"),
     ],
 )
