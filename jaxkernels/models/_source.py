@@ -82,18 +82,18 @@ def read_text(path: Path) -> str:
     """UTF-8, with or without a byte-order mark, and with any line ending."""
     try:
         return path.read_text(encoding="utf-8-sig")
-    except FileNotFoundError:
-        raise FileNotFoundError(f"{path.parent}: {path.name} is missing") from None
     except UnicodeDecodeError as error:
         raise ValueError(f"{path}: not UTF-8 text ({error})") from None
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
     try:
-        value = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
+        value = json.loads(path.read_bytes())  # which takes UTF-8 and UTF-16, and a byte-order mark
+    except FileNotFoundError:
+        if optional:
+            return {}
+        raise FileNotFoundError(f"{path.parent}: {path.name} is missing") from None
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path}: not valid JSON ({error})") from None
     if not isinstance(value, dict):
         raise ValueError(f"{path}: expected a JSON object, got a {type(value).__name__}")

@@ -89,6 +89,8 @@ class Tokenizer:
             )
         except Exception as error:  # a template is a program, and can raise anything
             raise ValueError(f"chat: the template failed: {_source.first_line(error)}") from error
+        if not text:
+            raise ValueError("chat: the template gave no text; is its file empty?")
         return self.encode(text, add_special_tokens=False)
 
 
@@ -138,6 +140,10 @@ def _read_folder(folder: Path) -> tuple[dict[str, Any], str | None, dict[str, st
     for name in ("special_tokens_map.json", "chat_template.json", "tokenizer_config.json"):
         values |= Settings(_source.read_json(folder / name, optional=True), name).values
 
+    settings = Settings(values, folder / "tokenizer_config.json")
+    settings.only("split_special_tokens", False)
+    _add_tokens(definition, settings)
+
     specials = {}
     for key, value in values.items():
         token = value.get("content") if isinstance(value, dict) else value
@@ -151,3 +157,16 @@ def _read_folder(folder: Path) -> tuple[dict[str, Any], str | None, dict[str, st
         named = (entry for entry in template if isinstance(entry, dict))
         template = next((e.get("template") for e in named if e.get("name") == "default"), None)
     return definition, template, specials
+
+
+def _add_tokens(definition: dict[str, Any], settings: Settings) -> None:
+    """Some models list added tokens, such as Qwen3's `<think>`, only beside `tokenizer.json`."""
+    flags = dict(single_word=False, lstrip=False, rstrip=False, normalized=False, special=False)
+    try:
+        tokens = {token["id"]: token for token in definition.get("added_tokens") or ()}
+        for index, token in settings.get("added_tokens_decoder", dict, {}).items():
+            stated = {name: token[name] for name in (*flags, "content") if name in token}
+            tokens[int(index)] = flags | tokens.get(int(index), {}) | stated | {"id": int(index)}
+        definition["added_tokens"] = [tokens[index] for index in sorted(tokens)]
+    except (KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{settings.origin}: invalid added tokens ({error!r})") from None

@@ -113,19 +113,21 @@ def test_quantize_on_loading(quantize, bits):
     assert model.layers[0].feed_forward.down.weight.get_value().nbytes == 64 * 128 * bits / 8
 
 
-def test_old_spellings_with_a_bom_and_crlf_load_the_same(tmp_path):
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_old_spellings_with_a_bom_and_crlf_load_the_same(tmp_path, encoding):
     rope = read_folder(DATA / "llama")[0]["rope_parameters"]
     folder = edited_copy(
         "llama",
         tmp_path,
-        drop=("rope_parameters", "dtype", "head_dim", "mlp_bias", "hidden_act", "architectures"),
+        drop=("rope_parameters", "dtype", "head_dim", "mlp_bias", "hidden_act", "eos_token_id"),
         rope_theta=int(rope.pop("rope_theta")),
         rope_scaling={"type": rope.pop("rope_type"), **rope},
         torch_dtype="bfloat16",
         tie_word_embeddings=None,
     )
     text = json.dumps(json.loads((folder / "config.json").read_text()), indent=2)
-    (folder / "config.json").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    (folder / "config.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     (folder / "generation_config.json").unlink()
     assert models.load(folder).config == tiny("llama").config
 
@@ -150,6 +152,9 @@ def test_end_tokens_come_from_the_generation_config(tmp_path):
         ({"model_type": "gemma"}, "model_type = 'gemma' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantization_config = .* is not supported"),
+        ({"num_local_experts": 8}, "num_local_experts = 8 is not supported"),
+        ({"embedding_multiplier": 12.0}, "embedding_multiplier"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"sliding_window": 4}, "sliding_window"),
@@ -167,6 +172,13 @@ def test_end_tokens_come_from_the_generation_config(tmp_path):
 def test_a_setting_is_refused_by_name(tmp_path, changes, message):
     with pytest.raises(ValueError, match=message):
         models.load(edited_copy("llama", tmp_path, **changes))
+
+
+def test_an_unknown_setting_is_named_in_a_warning(tmp_path):
+    folder = edited_copy("llama", tmp_path, scale_depth=1.4, _name_or_path="x", tool_version="1")
+    with pytest.warns(UserWarning, match="no effect: scale_depth$") as caught:
+        assert models.load(folder).config == tiny("llama").config
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_damaged_folders(tmp_path):

@@ -65,6 +65,29 @@ def test_old_style_files(tmp_path):
     assert_equals_transformers(models.load_tokenizer(folder), recorded("llama"))
 
 
+def test_tokens_that_only_the_tokenizer_config_lists(tmp_path):
+    path = edited_copy("qwen3", tmp_path) / "tokenizer_config.json"
+    added = {"321": {"content": "<pad>", "special": True}, "320": {"content": "<think>"}}
+    path.write_text(json.dumps({"added_tokens_decoder": added}))
+    tokenizer = models.load_tokenizer(path.parent)
+    assert tokenizer.encode("<think><pad><|im_end|>") == [320, 321, 2]
+    assert tokenizer.decode([320, 321, 2]) == "<think>"
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"split_special_tokens": True}, "split_special_tokens = True is not supported"),
+        ({"added_tokens_decoder": {"first": {}}}, "invalid added tokens"),
+    ],
+)
+def test_a_setting_is_refused_by_name(tmp_path, settings, message):
+    folder = edited_copy("qwen3", tmp_path)
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(ValueError, match=message):
+        models.load_tokenizer(folder)
+
+
 def test_streaming_never_splits_a_character():
     tokenizer = models.load_tokenizer(DATA / "qwen3")
     ids = tokenizer.encode("é日<|im_end|>本🙂")
@@ -86,6 +109,7 @@ def test_template_helpers_and_variables(tmp_path):
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{% if %}", "Expected an expression"),
+        ("", "gave no text"),
     ],
 )
 def test_templates_run_in_the_sandbox(tmp_path, template, message):
