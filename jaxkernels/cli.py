@@ -34,14 +34,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes stdout again as it exits, and would report the same error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (ImportError, OSError, ValueError) as error:
-        _note(f"jaxkernels: error: {error}")
+    except (ImportError, OSError, ValueError, MemoryError, jax.errors.JaxRuntimeError) as error:
+        _note(f"jaxkernels: error: {str(error) or type(error).__name__}")
         return 1
     return 0
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="jaxkernels", description="LLM kernels for JAX.")
+    parser.add_argument("--version", action="version", version=f"jaxkernels {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     info = commands.add_parser("info", help="show the devices, and which back ends loaded")

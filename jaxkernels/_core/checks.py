@@ -1,5 +1,6 @@
 """Argument checks, and the wrapper that makes a function a public op."""
 
+import contextlib
 import functools
 import inspect
 import math
@@ -63,11 +64,8 @@ def public(
                 name: _hashable(op, name, value) if name in options else _without_wrapping(value)
                 for name, value in kwargs.items()
             }
-            if named.get("implementation") not in (None, "native", "reference"):
-                raise ValueError(
-                    f"{op}: implementation must be 'native', 'reference' or None,"
-                    f" got {named['implementation']!r}"
-                )
+            if "implementation" in named:
+                Checker(op).implementation(named["implementation"])
             return jitted(*map(_without_wrapping, args), **named)
 
         return wrapper
@@ -104,13 +102,16 @@ class Checker:
         self.that(array.ndim >= min_rank, name, f"have at least {min_rank} axes", array.shape)
         return array
 
+    def dtype(self, name: str, value: Any) -> np.dtype:
+        if value is not None:  # which NumPy takes for float64
+            with contextlib.suppress(TypeError):
+                return np.dtype(value)
+        self.fail(name, "be a dtype", repr(value), TypeError)
+
     def float_dtype(self, name: str, value: Any) -> np.dtype:
-        try:
-            dtype = np.dtype(value)
-        except TypeError:
-            dtype = None
-        if value is None or dtype is None or dtype not in FLOAT_DTYPES:
-            self.fail(name, "be float32, bfloat16 or float16", dtype or repr(value), TypeError)
+        dtype = self.dtype(name, value)
+        if dtype not in FLOAT_DTYPES:
+            self.fail(name, "be float32, bfloat16 or float16", dtype, TypeError)
         return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
     def shape(self, name: str, array: Any, expected: Sequence[int]) -> None:
@@ -165,6 +166,12 @@ class Checker:
     def choice(self, name: str, value: Any, choices: Sequence[Any]) -> Any:
         self.that(value in choices, name, f"be one of {tuple(choices)}", repr(value))
         return value
+
+    def flag(self, name: str, value: Any) -> bool:
+        return bool(self.choice(name, value, (False, True)))
+
+    def implementation(self, value: Any) -> None:
+        self.choice("implementation", value, ("native", "reference", None))
 
     def pair(self, name: str, value: Any, meaning: str) -> Sequence[Any]:
         is_pair = isinstance(value, tuple | list) and len(value) == 2

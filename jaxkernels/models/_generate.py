@@ -1,8 +1,6 @@
 """Batched generation: the host's side, which lays out pages and keeps the device busy."""
 
 import collections
-import functools
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -11,10 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax.typing import Dtype
 
-import jaxkernels as jk
+from jaxkernels._core import Checker
 from jaxkernels.models._config import Config
 from jaxkernels.models._decoder import Decoder
 from jaxkernels.models._steps import NO_TOKEN, PAGE_SIZE, Chunk, Request, Sampling, steps_for
+from jaxkernels.ops.kv_cache import FP8_DTYPES
+from jaxkernels.ops.sample import checked_option
+
+_check = Checker("generate")
 
 _MIN_CHUNK = 16
 _MIN_PAGES = 64  # for each sequence, so that short conversations all share one program
@@ -79,10 +81,13 @@ def stream(
     """`generate`, a step at a time: each sequence's new id, or `None` once it has ended."""
     config = model.config
     rows = [_checked_prompt(prompt, index, config) for index, prompt in enumerate(prompts)]
-    if operator.index(max_new_tokens) < 0:
-        raise ValueError(f"generate: max_new_tokens must not be negative, got {max_new_tokens}")
-    sampling = _checked_sampling(len(rows), seed, temperature, top_k, top_p, min_p)
-    stops = [operator.index(token) for token in (config.stop_ids if stop_ids is None else stop_ids)]
+    max_new_tokens = _check.integer("max_new_tokens", max_new_tokens, minimum=0)
+    options = dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    sampling = _checked_sampling(len(rows), seed, options)
+    stops = _checked_stops(config.stop_ids if stop_ids is None else stop_ids)
+    cache_dtype = model.dtype if cache_dtype is None else _check.dtype("cache_dtype", cache_dtype)
+    if cache_dtype not in (model.dtype, *FP8_DTYPES):
+        _check.fail("cache_dtype", f"be FP8 or the model's {model.dtype}", cache_dtype, TypeError)
     if not rows or max_new_tokens == 0:
         return iter(())
 
@@ -91,9 +96,7 @@ def stream(
     max_lengths = np.array([min(len(row) + max_new_tokens, config.max_positions) for row in rows])
     block_tables, num_pages = _allocate_pages(max_lengths, config.max_positions)
     request = Request(block_tables, _int32(max_lengths), _int32(stops), sampling)
-    return _run(
-        model, rows, request, num_pages, model.dtype if cache_dtype is None else cache_dtype
-    )
+    return _run(model, rows, request, num_pages, cache_dtype)
 
 
 def _run(
@@ -153,28 +156,25 @@ def _checked_prompt(prompt: Sequence[int], index: int, config: Config) -> np.nda
     return ids
 
 
-def _checked_sampling(
-    sequences: int, seed: int, temperature: Any, top_k: Any, top_p: Any, min_p: Any
-) -> Sampling | None:
-    # The options are traced later, where `sample` would clamp a bad one instead of raising.
-    options = dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    options = {
-        name: np.asarray(v) if np.ndim(v) else np.asarray(v).item() for name, v in options.items()
-    }
-    jax.eval_shape(
-        lambda logits: jk.sample(jax.random.key(0), logits, implementation="reference", **options),
-        jax.ShapeDtypeStruct((sequences, 2), jnp.float32),
-    )
-    if not np.any(temperature):
-        return None
-    real = functools.partial(np.asarray, dtype=np.float32)
-    return Sampling(
-        np.uint32(operator.index(seed) % 2**32),
-        real(temperature),
-        _int32(np.minimum(top_k, 2**31 - 1)),
-        real(top_p),
-        real(min_p),
-    )
+def _checked_stops(stop_ids: Iterable[int]) -> list[int]:
+    if not isinstance(stop_ids, Iterable):
+        _check.fail("stop_ids", "be a list of token ids", repr(stop_ids), TypeError)
+    ids = stop_ids.tolist() if isinstance(stop_ids, jax.Array) else stop_ids
+    return [_check.integer("stop_ids", token, minimum=NO_TOKEN) for token in ids]
+
+
+def _checked_sampling(sequences: int, seed: int, options: dict[str, Any]) -> Sampling | None:
+    """None if greedy. The options are traced later, where `sample` would clamp a bad one."""
+    seed = _check.integer("seed", seed, minimum=-(2**63))
+    arrays = {}
+    for name, value in options.items():
+        given = np.asarray(value)
+        expected = f"be one value, or one for each of the {sequences} prompts"
+        _check.that(given.shape in ((), (sequences,)), name, expected, f"shape {given.shape}")
+        values = [checked_option(_check, name, item) for item in given.ravel().tolist()]
+        dtype = np.int32 if name == "top_k" else np.float32
+        arrays[name] = np.array(values, dtype).reshape(given.shape)
+    return Sampling(np.uint32(seed % 2**32), **arrays) if arrays["temperature"].any() else None
 
 
 def _int32(values: Any) -> np.ndarray:

@@ -13,7 +13,7 @@ from flax.typing import Dtype
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxkernels as jk
-from jaxkernels._core import Implementation
+from jaxkernels._core import Checker, Implementation
 from jaxkernels.models import _source, _transformers
 from jaxkernels.models._checkpoint import Checkpoint, Tensor
 from jaxkernels.models._config import Config
@@ -46,18 +46,14 @@ def load(
       remat: recompute each layer in the backward pass.
       shard_axis: the tensor-parallel axis of `mesh`; by default "model", or else the last.
     """
+    check = Checker("load")
+    check.implementation(implementation)
     if dtype is not None:
-        dtype = jax.dtypes.canonicalize_dtype(dtype)
-        if dtype not in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64):
-            raise TypeError(f"load: dtype must be float32, bfloat16 or float16, got {dtype}")
-    if implementation not in (None, "native", "reference"):
-        raise ValueError(
-            f"load: implementation must be 'native', 'reference' or None, got {implementation!r}"
-        )
-    if quantize is not None and str(quantize).upper() not in ("Q8_0", "Q4_0"):
-        raise ValueError(f"load: quantize must be 'Q8_0' or 'Q4_0', got {quantize!r}")
-    if max_positions is not None and max_positions < 1:
-        raise ValueError(f"load: max_positions must be positive, got {max_positions}")
+        dtype = check.float_dtype("dtype", dtype)
+    if quantize is not None:
+        quantize = check.choice("quantize", str(quantize).upper(), ("Q8_0", "Q4_0"))
+    if max_positions is not None:
+        max_positions = check.integer("max_positions", max_positions)
     shard_axis = _tensor_axis(mesh, shard_axis)
     shards = 1 if mesh is None else mesh.shape[shard_axis]
 

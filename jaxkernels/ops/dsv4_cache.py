@@ -98,6 +98,6 @@ def read_cache(
     return _READ(
         cache=checked_cache(check, "cache", cache),
         slots=check.indices("slots", slots),
-        dtype=check.float_dtype("dtype", jnp.dtype(dtype)).name,
+        dtype=check.float_dtype("dtype", dtype).name,
         implementation=implementation,
     )

@@ -84,4 +84,4 @@ def sparse_attention(
         scale=shared.score_scale(check, scale, WIDTH),
         implementation=implementation,
     )
-    return (out, lse) if return_lse else out
+    return (out, lse) if check.flag("return_lse", return_lse) else out

@@ -91,7 +91,7 @@ class KVCache:
     ) -> "KVCache":
         """An empty cache."""
         check = Checker("KVCache.zeros")
-        _check_dtype(check, "dtype", np.dtype(dtype))
+        _check_dtype(check, "dtype", check.dtype("dtype", dtype))
         shapes = _shapes(
             check,
             check.choice("layout", layout, LAYOUTS),

@@ -124,7 +124,7 @@ def rope_table(
     pairs, odd = divmod(_check.integer("rotary_dim", rotary_dim), 2)
     _check.that(not odd, "rotary_dim", "be even", rotary_dim)
     length = _check.integer("max_positions", max_positions)
-    dtype = _check.float_dtype("dtype", jnp.dtype(dtype))
+    dtype = _check.float_dtype("dtype", dtype)
     entries = {} if scaling is None else scaling
     if not isinstance(entries, Mapping):
         _check.fail("scaling", "be a dict or None", repr(scaling), TypeError)

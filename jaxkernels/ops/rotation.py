@@ -68,11 +68,11 @@ def rotation_arguments(
     return {
         "positions": check.broadcast("positions", positions, tokens),
         "table": table,
-        "interleaved": bool(interleaved),
-        "rotary_last": bool(rotary_last),
-        "inverse": bool(inverse),
+        "interleaved": check.flag("interleaved", interleaved),
+        "rotary_last": check.flag("rotary_last", rotary_last),
+        "inverse": check.flag("inverse", inverse),
         "mrope_section": mrope_section,
-        "mrope_interleaved": bool(mrope_interleaved),
+        "mrope_interleaved": check.flag("mrope_interleaved", mrope_interleaved),
     }
 
 

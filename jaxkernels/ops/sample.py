@@ -60,6 +60,15 @@ def _for_each_row(check: Checker, name: str, value: Any, tokens: tuple[int, ...]
     return check.broadcast(name, jax.lax.stop_gradient(array.astype(jnp.float32)), tokens)
 
 
+def checked_option(check: Checker, name: str, value: Any) -> float:
+    """One of the sampling options, given as a Python number."""
+    if name == "top_k":
+        return min(check.integer(name, value, minimum=0), 2**31 - 1)
+    number, largest = check.number(name, value, minimum=0), _OPTIONS[name][1]
+    check.that(number <= largest, name, f"be at most {largest}", value)
+    return number
+
+
 @public(traced=tuple(_OPTIONS))
 def _sample(
     key: Any, logits: ArrayLike, *, greedy: bool, implementation: Implementation, **options: Any
@@ -94,21 +103,16 @@ def sample(
     An option out of range raises if it is a Python number, and is clamped if it is an array.
     """
     check = Checker("sample")
-    check.choice("implementation", implementation, ("native", "reference", None))
+    check.implementation(implementation)
     options: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     greedy = False
-    for name, (off, largest) in _OPTIONS.items():
+    for name, (off, _) in _OPTIONS.items():
         value = options[name]
         if not isinstance(value, numbers.Number):
             if not hasattr(value, "shape"):
                 check.fail(name, "be a number or an array", repr(value), TypeError)
             continue
-        number: float
-        if name == "top_k":
-            options[name] = number = min(check.integer(name, value, minimum=0), 2**31 - 1)
-        else:
-            options[name] = number = check.number(name, value, minimum=0)
-        check.that(number <= largest, name, f"be at most {largest}", value)
+        options[name] = number = checked_option(check, name, value)
         greedy |= (name, number) in (("temperature", 0), ("top_k", 1))
         if number == off:
             del options[name]

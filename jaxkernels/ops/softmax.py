@@ -63,7 +63,7 @@ def softmax(
     others give exactly 0, whatever they hold.
     """
     check = Checker("softmax")
-    check.choice("causal", causal, (False, True))
+    causal = check.flag("causal", causal)
     x = check.floats("x", x, min_rank=2 if causal else 1)
     check.that(x.shape[-1] < 2**31, "x", "have fewer than 2³¹ columns", f"shape {x.shape}")
     visible = None

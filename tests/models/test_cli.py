@@ -49,6 +49,15 @@ def test_generate_applies_the_chat_template_unless_raw(capsys):
     assert capsys.readouterr().out == expected_text(lambda t: t.encode("The"), 12)
 
 
+def test_an_empty_message_and_no_new_tokens(capsys):
+    assert cli.main(["generate", *MODEL, "--max-new-tokens", "12", ""]) == 0
+    assert capsys.readouterr().out == expected_text(
+        lambda t: t.chat([{"role": "user", "content": ""}]), 12
+    )
+    assert cli.main(["generate", *MODEL, "--max-new-tokens", "0", "x"]) == 0
+    assert capsys.readouterr().out == "\n"
+
+
 def test_a_gguf_file_with_another_tokenizer_quantised_on_loading(tmp_path, capsys):
     write_gguf(tmp_path / "m.gguf", *read_folder(DATA / "qwen3"))
     command = ["generate", "--model", str(tmp_path / "m.gguf"), "--quantize", "q8_0", "the " * 80]
@@ -63,6 +72,7 @@ def test_a_gguf_file_with_another_tokenizer_quantised_on_loading(tmp_path, capsy
     [
         (["--raw", ""], "is empty"),
         (["x" * 300], "context of 256"),
+        (["caf\udce9"], "not valid Unicode"),  # a Latin-1 byte in the arguments
         (["--top-p", "2", "x"], "top_p"),
         (["--raw", "--system", "y", "x"], "--system"),
         (["--model", "./nowhere", "x"], "no such folder"),

@@ -88,6 +88,13 @@ def test_sampling_follows_the_seed_and_the_models_distribution():
     assert sum(row[1] == row[2] or row[0] == row[1] for row in draw(temperature=1e4)) < 16
 
 
+def test_each_prompt_may_have_its_own_options():
+    expected = recorded("qwen3")
+    options = dict(temperature=[0, 1e4, 1e4], top_k=jnp.array([0, 1, 0]), stop_ids=jnp.array([999]))
+    ids = models.generate(tiny("qwen3"), expected["prompts"], max_new_tokens=20, **options)
+    assert ids[:2] == expected["greedy"][:2] and ids[2] != expected["greedy"][2]
+
+
 def test_new_prompts_and_options_compile_nothing():
     model = tiny("qwen3")
     models.generate(model, [[1] * 17], max_new_tokens=4, temperature=1.0)
@@ -160,6 +167,14 @@ def test_stepping_by_hand_gives_the_recorded_logits(cache_dtype, tolerance):
         ([[1]], {"max_new_tokens": -1}, ValueError, "max_new_tokens"),
         ([[1]], {"temperature": -1.0}, ValueError, "temperature"),
         ([[1]], {"temperature": 1.0, "top_p": 1.5}, ValueError, "top_p"),
+        ([[1], [2]], {"temperature": [1.0, -1.0]}, ValueError, "generate: temperature.* got -1"),
+        ([[1]], {"top_k": [1, 2]}, ValueError, "top_k must be one value, or one for each of the 1"),
+        ([[1]], {"top_k": 1.5}, TypeError, "generate: top_k"),
+        ([[1]], {"max_new_tokens": 1.5}, TypeError, "generate: max_new_tokens"),
+        ([[1]], {"stop_ids": 2}, TypeError, "stop_ids must be a list"),
+        ([[1]], {"stop_ids": ["</s>"]}, TypeError, "generate: stop_ids"),
+        ([[1]], {"seed": None}, TypeError, "generate: seed"),
+        ([[1]], {"cache_dtype": "float16"}, TypeError, "cache_dtype must be FP8 or the model's"),
     ],
 )
 def test_bad_arguments(prompts, options, kind, message):
