@@ -1,8 +1,10 @@
 """rope_table, and the rotations, against results recorded by data/record_rope.py."""
 
 import json
+from functools import partial
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -68,6 +70,22 @@ def test_angles_are_float64():
     np.testing.assert_allclose(table[-1], [np.cos(1e5), np.sin(1e5)], atol=1e-7)
 
 
+def test_traced_frequencies_keep_their_angles_exact(rng):
+    f = rng.uniform(0, 1, (2, 4)).astype(np.float32)
+    tables = jax.jit(jax.vmap(lambda f: jk.rope_table(8, 200_001, frequencies=f)))(f)
+    angles = np.arange(200_001)[:, None] * f64(f)[:, None]
+    np.testing.assert_allclose(tables, np.dstack([np.cos(angles), np.sin(angles)]), atol=1e-6)
+    slope = jax.grad(lambda f: jk.rope_table(8, 5001, frequencies=f)[-1, 4:].sum())(f[0])
+    np.testing.assert_allclose(slope, 5000 * np.cos(angles[0, 5000]), atol=0.01)
+
+
+def test_traced_frequencies_take_every_scaling():
+    f = np.float32(0.5) ** np.arange(16, dtype=np.float32)
+    for length, scaling in SCALINGS:
+        table = partial(jk.rope_table, 32, length, scaling=scaling)
+        np.testing.assert_allclose(jax.jit(table)(frequencies=f), table(frequencies=f), atol=1e-4)
+
+
 @pytest.mark.parametrize(
     "scaling", [{"type": "mrope", "mrope_section": [1, 1, 2]}, {"partial_rotary_factor": 0.5}]
 )
@@ -83,6 +101,7 @@ def test_spellings_of_the_default(scaling):
         ({"max_positions": 0}, ValueError, "max_positions must be at least 1"),
         ({"base": 0}, ValueError, "base must be positive"),
         ({"dtype": "int32"}, TypeError, "dtype must be float32"),
+        ({"dtype": "half precision"}, TypeError, "rope_table: dtype must be a dtype"),
         ({"frequencies": [1.0]}, ValueError, r"frequencies must have shape \(4,\)"),
         ({"scaling": {"type": "su"}}, ValueError, "must be one of .* got 'su'"),
         ({"scaling": {"factor": 2}}, ValueError, "must have a 'rope_type'"),

@@ -14,7 +14,8 @@ from jaxkernels._core import Checker
 
 _check = Checker("rope_table")
 _ORIGINAL = "original_max_position_embeddings"
-Scaled = tuple[np.ndarray, float]  # frequencies, and the factor on cosines and sines
+Frequencies = Any  # float64 on the host, or traced
+Scaled = tuple[Frequencies, float]  # with the factor on cosines and sines
 
 
 def _positive(name: str, value: Any) -> float:
@@ -22,10 +23,12 @@ def _positive(name: str, value: Any) -> float:
     return float(value)
 
 
-def _per_pair(name: str, values: Any, pairs: int) -> np.ndarray:
+def _per_pair(name: str, values: Any, pairs: int) -> Frequencies:
+    array: Frequencies
     if isinstance(values, jax.core.Tracer):
-        _check.fail(name, "be concrete, since angles are made in float64", "a tracer", TypeError)
-    array = np.asarray(values, np.float64)
+        array = values.astype(jax.dtypes.canonicalize_dtype(np.float64))
+    else:
+        array = np.asarray(values, np.float64)
     _check.shape(name, array, (pairs,))
     return array
 
@@ -45,24 +48,24 @@ class _Scaling:
             _check.fail("scaling", f"have {key!r}", dict(self.entries))
         return default
 
-    def default(self, f: np.ndarray) -> Scaled:
+    def default(self, f: Frequencies) -> Scaled:
         return f, 1.0
 
-    def linear(self, f: np.ndarray) -> Scaled:
+    def linear(self, f: Frequencies) -> Scaled:
         return f / self._get("factor"), 1.0
 
-    def dynamic(self, f: np.ndarray) -> Scaled:
+    def dynamic(self, f: Frequencies) -> Scaled:
         # The base grows by stretch^(R / (R − 2)), so the lowest frequency falls by `stretch`.
         stretch = 1 + self._get("factor") * max(self.length / self._get(_ORIGINAL) - 1, 0)
         return f / stretch ** np.linspace(0, 1, len(f)), 1.0
 
-    def llama3(self, f: np.ndarray) -> Scaled:
+    def llama3(self, f: Frequencies) -> Scaled:
         low, high = self._get("low_freq_factor"), self._get("high_freq_factor")
         turns = f * self._get(_ORIGINAL) / (2 * math.pi)
-        kept = np.clip((turns - low) / (high - low), 0, 1) if high != low else turns >= high
+        kept = ((turns - low) / (high - low)).clip(0, 1) if high != low else turns >= high
         return f * (kept + (1 - kept) / self._get("factor")), 1.0
 
-    def yarn(self, f: np.ndarray) -> Scaled:
+    def yarn(self, f: Frequencies) -> Scaled:
         original = self._get(_ORIGINAL)
         factor = self._get("factor", self.length / original)
 
@@ -83,7 +86,7 @@ class _Scaling:
             attention = magnitude(self._get("mscale")) / magnitude(self._get("mscale_all_dim"))
         return f * (1 - scaled + scaled / factor), self._get("attention_factor", attention)
 
-    def longrope(self, f: np.ndarray) -> Scaled:
+    def longrope(self, f: Frequencies) -> Scaled:
         original = self._get(_ORIGINAL)
         key = "long_factor" if self.length > original else "short_factor"
         _check.that(key in self.entries, "scaling", f"have {key!r}", dict(self.entries))
@@ -93,7 +96,7 @@ class _Scaling:
         return f / divisors, self._get("attention_factor", attention)
 
 
-_KINDS: dict[str, Callable[[_Scaling, np.ndarray], Scaled]] = {
+_KINDS: dict[str, Callable[[_Scaling, Frequencies], Scaled]] = {
     "default": _Scaling.default,
     "mrope": _Scaling.default,
     "linear": _Scaling.linear,
@@ -102,6 +105,24 @@ _KINDS: dict[str, Callable[[_Scaling, np.ndarray], Scaled]] = {
     "llama3": _Scaling.llama3,
     "longrope": _Scaling.longrope,
 }
+
+
+def _traced_waves(length: int, f: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`cos(p·f)` and `sin(p·f)` with no rounding of `p·f`, though there may be no float64.
+
+    `p` and `f` are each cut into two halves of 12 bits. The four products are exact in float32, and
+    the turn by their sum is the product of their turns.
+    """
+    high = jax.lax.stop_gradient(jax.lax.reduce_precision(f, exponent_bits=8, mantissa_bits=11))
+
+    def turns(positions: np.ndarray) -> jax.Array:
+        angles = [positions.astype(f.dtype)[:, None] * part[None] for part in (high, f - high)]
+        first, second = (jax.lax.complex(jnp.cos(a), jnp.sin(a)) for a in angles)
+        return first * second
+
+    coarse, fine = turns(np.arange(0, length, 2**12)), turns(np.arange(min(length, 2**12)))
+    table = (coarse[:, None] * fine[None]).reshape(-1, len(f))[:length]
+    return table.real, table.imag
 
 
 def rope_table(
@@ -119,7 +140,7 @@ def rope_table(
         base: `f[j] = base^(−2j/R)`. A `rope_theta` in `scaling` takes its place.
         scaling: a Hugging Face `rope_scaling` or `rope_parameters` dict. `dynamic` and `longrope`
             choose their frequencies once, for the length `max_positions`.
-        frequencies: `[R/2]`, to use as `f`.
+        frequencies: `[R/2]`, to use as `f`. They may be traced, and then have derivatives.
     """
     pairs, odd = divmod(_check.integer("rotary_dim", rotary_dim), 2)
     _check.that(not odd, "rotary_dim", "be even", rotary_dim)
@@ -141,6 +162,8 @@ def rope_table(
     if frequencies is None:
         frequencies = base ** (-np.arange(pairs) / pairs)
     f, factor = scale(_Scaling(entries, base, length), _per_pair("frequencies", frequencies, pairs))
+    if isinstance(f, jax.Array):
+        return (factor * jnp.concatenate(_traced_waves(length, f), axis=1)).astype(dtype)
     angles = np.outer(np.arange(length), f)
     halves = [(factor * wave(angles)).astype(dtype) for wave in (np.cos, np.sin)]
     return jnp.asarray(np.concatenate(halves, axis=1), dtype)
