@@ -34,6 +34,10 @@ def assert_close(case, actual, expected, slack=1):
         assert np.linalg.norm(f64(a) - f64(b)) <= slack * case.tolerance * np.linalg.norm(f64(b))
 
 
+def loops(lowered):
+    return lowered.as_text().count("stablehlo.while")
+
+
 def stack(trees, axis=0):
     return jax.tree.map(lambda *leaves: np.stack(leaves, axis), *trees)
 
@@ -70,16 +74,27 @@ def test_empty_token_axes(case, rng):
 @over(CASES)
 def test_vmap_of_any_arguments(case, rng):
     draws = [case.arguments(rng, TOKENS) for _ in range(3)]
-    every = range(len(draws[0]))
+    every, plain = range(len(draws[0])), jax.jit(case.function).lower(*draws[0])
     with_tokens = tuple(i for i in every if case.token_axes[i] is not None)
     for mapped in {*((i,) for i in every), with_tokens, tuple(every)} - {()}:
         examples = [[draw[i] if i in mapped else draws[0][i] for i in every] for draw in draws]
         args = [stack([d[i] for d in draws], -1) if i in mapped else draws[0][i] for i in every]
         axes = jax.tree.map(lambda i: -1 if i in mapped else None, tuple(every))  # noqa: B023
-        compiled = compile_for(jax.vmap(case.function, axes), *args)
+        lowered = jax.jit(jax.vmap(case.function, axes)).lower(*args)
+        compiled = lowered.compile()
         assert_close(case, compiled(*args), stack([case.function(*e) for e in examples]))
+        assert loops(lowered) <= loops(plain)
         if set(mapped) <= set(with_tokens) and not returns_cache(case, draws[0]):
-            assert kernels(compiled) == kernels(compile_for(case.function, *draws[0]))
+            assert kernels(compiled) == kernels(plain.compile())
+
+
+@over([case for case in CASES if None in case.token_axes])
+def test_native_keeps_the_kernel_over_mapped_weights_tables_and_caches(case, rng):
+    draws = [case.arguments(rng, TOKENS) for _ in range(2)]
+    native = partial(case.function, implementation="native")
+    compiled = compile_for(jax.vmap(native), *stack(draws))
+    assert bool(kernels(compiled)) == case.has_kernel
+    assert_close(case, compiled(*stack(draws)), stack([native(*draw) for draw in draws]))
 
 
 def returns_cache(case, args):
@@ -148,6 +163,8 @@ def test_cache_ops_refuse_derivatives(case, rng):
     args = case.arguments(rng, TOKENS)
     with pytest.raises(TypeError, match=r"no derivative.*attention"):
         gradient(case)(*args)
+    with pytest.raises(TypeError, match=r"no derivative.*attention"):
+        jax.eval_shape(gradient(case, wrap=jax.vmap), *stack([args]))
 
 
 def place(case, split, args, axis_type):

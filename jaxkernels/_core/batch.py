@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from jaxkernels._core import explicit
+from jaxkernels._core import derivatives, explicit
 from jaxkernels._core.invocation import Invocation
 
 
@@ -37,11 +37,6 @@ def rule(
     mapped = {name for name, dim in zip(call.operands, dims, strict=True) if dim is not None}
     names = call.results(examples)
 
-    if op.batch:
-        packed = op.batch(mapped, implementation=call.implementation, **call.arguments(arrays))
-        if packed is not None:
-            return call.unpack(examples, packed), [0] * len(names)
-
     # The mapped axis becomes one more token axis. Tables, weights and caches are left as they are.
     places = {name: call.axes(op.operands[name]).first_token_axis for name in call.operands}
     result_places = [call.axes(op.results[name]).first_token_axis for name in names]
@@ -52,5 +47,18 @@ def rule(
         ]
         return op.primitive.bind(*explicit.unify(call, folded), call=call), result_places
 
+    # No kernel takes a batch of tables, weights or caches.
+    if call.implementation == "native":
+        return _one_by_one(call, arrays, dims), [0] * len(names)
+    if op.no_derivative:
+        arrays = [derivatives.refusal_p.bind(array, call=call) for array in arrays]
     results = jax.vmap(partial(explicit.reference, call), in_axes=tuple(dims))(*arrays)
     return results, [0] * len(names)
+
+
+def _one_by_one(call: Invocation, arrays: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
+    def run(examples: dict[int, Any]) -> list[Any]:
+        operands = [examples.get(i, array) for i, array in enumerate(arrays)]
+        return call.op.primitive.bind(*explicit.unify(call, operands), call=call)
+
+    return jax.lax.map(run, {i: arrays[i] for i, dim in enumerate(dims) if dim is not None})

@@ -8,7 +8,7 @@ derivatives included, differentiates a reference.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -50,12 +50,25 @@ def _push_forward(function: ListFunction, primals: Sequence[Any], tangents: Sequ
     return jax.jvp(moved, [primals[i] for i in live], [tangents[i] for i in live])[1]
 
 
+def _refuse(*_: Any, call: Invocation) -> NoReturn:
+    raise TypeError(f"{call.op_name} has no derivative: {call.op.no_derivative}")
+
+
+# The identity, for operands on their way to the reference of an op with no derivative.
+refusal_p = Primitive("jaxkernels_no_derivative")
+refusal_p.def_impl(lambda x, call: x)
+refusal_p.def_abstract_eval(lambda x, call: x)
+ad.primitive_jvps[refusal_p] = _refuse
+batching.defvectorized(refusal_p)
+mlir.register_lowering(refusal_p, lambda ctx, x, call: [x])
+
+
 def jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, call: Invocation
 ) -> tuple[list[Any], list[Any]]:
     op, backward = call.op, call.op.backward
     if op.no_derivative:
-        raise TypeError(f"{op.name} has no derivative: {op.no_derivative}")
+        _refuse(call=call)
     results = op.primitive.bind(*primals, call=call)
     totals: list[Any] = [_zero_tangent(result) for result in results]
     smooth = [i for i, result in enumerate(results) if _has_derivative(result.dtype)]

@@ -63,9 +63,6 @@ class Op:
     scratch: Shapes | None = None
     # Takes the back end's name first. Replaces the plain `call_kernel`, on local shards.
     lower: Callable[..., Any] | None = None
-    # Takes the mapped operands' names first, with their mapped axes in front. Gives results
-    # mapped in front, or None for the usual rule: fold into the token axes, or map the reference.
-    batch: Callable[..., Any] | None = None
     primitive: Primitive = field(init=False)
 
     def __post_init__(self) -> None:
