@@ -165,6 +165,25 @@ def test_a_large_scalar_position_does_not_wrap(position):
     assert np.isnan(jk.rope(jnp.ones((1, 2)), None, position, jk.rope_table(2, 2))[0]).all()
 
 
+@pytest.mark.parametrize("dtype", ["complex64", "bfloat16"])
+def test_a_table_is_read_where_it_lies(dtype):
+    q, table = np.ones((3, 2, 16), "float32"), jax.ShapeDtypeStruct((2**20, 8), dtype)
+    compiled = compile_for(lambda q, table: jk.rope(q, None, 1, table), q, table)
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**20
+
+
+def test_alternating_cosines_and_sines_viewed_as_complex(rng):
+    q, pairs, positions = normal(rng, (3, 2, 8)), normal(rng, (ROWS, 4, 2)), np.arange(3)
+
+    def loss(table):
+        return jnp.sin(jk.rope(q, None, positions, table)[0]).sum()
+
+    viewed = jax.value_and_grad(lambda pairs: loss(pairs.reshape(ROWS, 8).view(jnp.complex64)))
+    real = jax.value_and_grad(lambda pairs: loss(pairs.mT.reshape(ROWS, 8)))
+    for ours, theirs in zip(viewed(pairs), real(pairs), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
+
+
 def test_positions_broadcast(rng):
     q, table, positions = normal(rng, (2, 3, 1, 8)), normal(rng, (ROWS, 8)), np.arange(3)
     assert_rows_close(jk.rope(q, None, positions, table)[0], oracle.rope(q, positions, table))

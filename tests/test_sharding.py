@@ -142,6 +142,37 @@ def test_a_sharded_cache_is_updated_in_place(kind, rng):
 
 
 @both_kinds
+def test_a_split_fp8_cache_with_a_scale_for_each_head(kind, rng):
+    def prefill(cache, qkv, slopes):
+        at, table, starts = np.arange(3), jk.rope_table(8, 3), np.array([0, 3])
+        q, cache = jk.rope_qkv_to_cache(qkv, at, table, cache, at, num_heads=4, shards=2)
+        return jk.paged_attention(
+            q, cache, at[None, :1], starts[1:], query_starts=starts, alibi_slopes=slopes
+        )
+
+    mesh, qkv, slopes = make_mesh(kind, kind), normal(rng, (3, 128)), normal(rng, 4)
+    cache = jk.KVCache.zeros(2, 4, 2, 16, "float8_e4m3fn", layout="split", k_scale=[0.1, 0.3])
+    by_head = jax.tree.map(lambda x: put(mesh, x, *[None] * (x.ndim > 1), "x"), cache)
+    args = by_head, put(mesh, qkv, None, "x"), put(mesh, slopes)
+    compiled = compile_for(prefill, *args)
+    assert not collectives(compiled)
+    assert_rows_close(compiled(*args), prefill(cache, qkv, slopes))
+
+
+def test_a_data_parallel_cache_has_page_ids_local_to_each_shard(rng):
+    def attend_to_oneself(cache, x):
+        cache = jk.write_kv(cache, x, x, np.array([4]))
+        return jk.paged_attention(x, cache, np.array([[1]]), np.array([1])), cache
+
+    mesh, x = make_mesh(EXPLICIT, EXPLICIT), normal(rng, (2, 1, 8))
+    args = put(mesh, jk.KVCache.zeros(4, 4, 1, 8, "float32"), None, "x"), put(mesh, x, "x")
+    step = jax.shard_map(attend_to_oneself, mesh=mesh, out_specs=(P("x"), P(None, "x")))
+    out, cache = jax.jit(step)(*args)
+    assert_rows_close(out, x)
+    assert_same_bits(np.asarray(cache.v)[0, [1, 3], 0], x[:, 0])
+
+
+@both_kinds
 def test_a_sharded_program_exports(kind, rng):
     x = normal(rng, (4, 24))
     sharded = put(make_mesh(kind, kind), x, "x")

@@ -152,6 +152,13 @@ def test_a_donated_cache_is_never_copied(layout, rng):
     assert memory.temp_size_in_bytes < cache.k.nbytes // 10
 
 
+def test_one_scale_may_serve_twice_in_a_donated_cache():
+    scale, k = jnp.float32(2), jnp.ones((1, 16))
+    cache = jk.KVCache.zeros(1, 1, 1, 16, FP8[0], k_scale=scale, v_scale=scale)
+    assert np.all(f64(jax.jit(jk.write_kv, donate_argnums=0)(cache, k, k, 0).v) == 0.5)
+    assert scale == 2
+
+
 @pytest.mark.large
 def test_a_write_past_element_two_to_the_31(rng):
     cache = jk.KVCache.zeros(2**17 + 2, 16, 8, 128, FP8[0], layout="tokens_first")

@@ -18,6 +18,7 @@ R = TypeVar("R")
 
 FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 _INT32 = np.iinfo(np.int32)
+_LARGEST = float(np.finfo(np.float32).max)
 _PLAIN = frozenset((bool, int, float, str, type(None)))
 
 
@@ -29,6 +30,18 @@ def _without_wrapping(value: Any) -> Any:
     if kind in (np.ndarray, np.int64, np.uint64) and value.dtype in (np.int64, np.uint64):
         return value.clip(_INT32.min if value.dtype == np.int64 else 0, _INT32.max).astype(np.int32)
     return value
+
+
+def _relabelled(value: Any) -> Any:
+    """Labels are only compared, so 64-bit NumPy ones are numbered afresh instead of clipped."""
+    if isinstance(value, np.ndarray) and value.dtype in (np.int64, np.uint64):
+        return np.unique(value, return_inverse=True)[1].reshape(value.shape).astype(np.int32)
+    return value
+
+
+def kind_of(value: Any) -> str:
+    """For an error message, where a tracer's class would mean nothing."""
+    return "an array" if isinstance(value, jax.Array) else type(value).__name__
 
 
 def _hashable(op: str, name: str, value: Any) -> Any:
@@ -44,26 +57,27 @@ def _hashable(op: str, name: str, value: Any) -> Any:
 
 
 def public(
-    *, traced: Sequence[str] = (), static: Sequence[str] = ()
+    *, traced: Sequence[str] = (), static: Sequence[str] = (), labels: Sequence[str] = ()
 ) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Jits an op inline, so that eager calls check and compile once for each signature.
 
     Keyword-only arguments are static unless in `traced`; the others are traced unless in `static`.
+    `labels` are traced keywords for `Checker.labels`.
     """
 
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         parameters = inspect.signature(function).parameters
         keywords = {name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
-        options = keywords.difference(traced).union(static)
+        options = keywords.difference(traced, labels).union(static)
         op = function.__name__
         jitted = jax.jit(function, static_argnames=sorted(options), inline=True)
 
+        prepare: dict[str, Callable[[Any], Any]] = dict.fromkeys(labels, _relabelled)
+        prepare |= {name: functools.partial(_hashable, op, name) for name in options}
+
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-            named = {
-                name: _hashable(op, name, value) if name in options else _without_wrapping(value)
-                for name, value in kwargs.items()
-            }
+            named = {name: prepare.get(name, _without_wrapping)(v) for name, v in kwargs.items()}
             if "implementation" in named:
                 Checker(op).implementation(named["implementation"])
             return jitted(*map(_without_wrapping, args), **named)
@@ -133,14 +147,25 @@ class Checker:
         self.shape(name, array, (width,))
         return array
 
-    def indices(self, name: str, value: Any) -> jax.Array:
-        """Integers as int32. One that does not fit stays out of range."""
+    def _integers(self, name: str, value: Any) -> jax.Array:
         array = self.array(name, value)
         if not jnp.issubdtype(array.dtype, jnp.integer):
             self.fail(name, "be integers", array.dtype, TypeError)
+        return array
+
+    def indices(self, name: str, value: Any) -> jax.Array:
+        """Integers as int32. One that does not fit stays out of range."""
+        array = self._integers(name, value)
         limits = jnp.iinfo(array.dtype)
         if limits.max > _INT32.max:
             array = jnp.clip(array, max(limits.min, _INT32.min), _INT32.max)
+        return array.astype(jnp.int32)
+
+    def labels(self, name: str, value: Any) -> jax.Array:
+        """Integers as int32, equal along the last axis exactly where they were."""
+        array = self._integers(name, value)
+        if array.dtype.itemsize == 8 and array.ndim:  # Each becomes its rank in its row.
+            return jnp.sum(array[..., :, None] > array[..., None, :], axis=-1, dtype=jnp.int32)
         return array.astype(jnp.int32)
 
     def broadcast(self, name: str, array: jax.Array, shape: Sequence[int]) -> jax.Array:
@@ -153,7 +178,7 @@ class Checker:
     def number(self, name: str, value: Any, *, minimum: float = -math.inf) -> float:
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             self.fail(name, "be a Python number", repr(value), TypeError)
-        self.that(math.isfinite(value), name, "be finite", value)
+        self.that(math.fabs(value) <= _LARGEST, name, "be finite in float32", value)
         self.that(float(value) >= minimum, name, f"be at least {minimum}", value)
         return float(value)
 

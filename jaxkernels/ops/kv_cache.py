@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkernels._core import Checker
-from jaxkernels._core.checks import FLOAT_DTYPES
+from jaxkernels._core.checks import FLOAT_DTYPES, kind_of
 
 Layout = Literal["heads_first", "tokens_first", "split"]
 LAYOUTS = ("heads_first", "tokens_first", "split")
@@ -33,6 +33,13 @@ def _shapes(
     run = 16 // np.dtype(dtype).itemsize
     check.that(head_dim % run == 0, "head_dim", f"be a multiple of {run} when split", head_dim)
     return (pages, heads, head_dim // run, page_size, run), (pages, heads, head_dim, page_size)
+
+
+def _own_scale(scale: Any) -> jax.Array | None:
+    """A copy, so that one array can serve as several scales, and outlive a donated cache."""
+    if isinstance(scale, jax.core.Tracer):
+        return jnp.asarray(scale, jnp.float32)
+    return None if scale is None else jnp.array(scale, jnp.float32)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -65,10 +72,7 @@ class KVCache:
         v_scale: ArrayLike | None = None,
     ) -> None:
         check = Checker("KVCache")
-        scales = {
-            name: None if scale is None else jnp.asarray(scale, jnp.float32)
-            for name, scale in (("k_scale", k_scale), ("v_scale", v_scale))
-        }
+        scales = {"k_scale": _own_scale(k_scale), "v_scale": _own_scale(v_scale)}
         arrays = {
             name: array if isinstance(array, jax.ShapeDtypeStruct) else check.array(name, array)
             for name, array in (("k", k), ("v", v))
@@ -124,6 +128,9 @@ class KVCache:
     def head_dim(self) -> int:
         return self.v.shape[2 if self.layout == "split" else 3]
 
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Layout]:
+        return (self.k, self.v, self.k_scale, self.v_scale), self.layout
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Layout]:
         return [(jax.tree_util.GetAttrKey(n), getattr(self, n)) for n in _LEAVES], self.layout
 
@@ -156,7 +163,7 @@ def validate(check: Checker, cache: KVCache) -> None:
 def cache_arguments(check: Checker, cache: Any, activations: DTypeLike) -> dict[str, Any]:
     """Checks a cache against the activations' type, and gives the keywords of `CACHE_AXES`."""
     if not isinstance(cache, KVCache):
-        check.fail("cache", "be a KVCache", type(cache).__name__, TypeError)
+        check.fail("cache", "be a KVCache", kind_of(cache), TypeError)
     validate(check, cache)
     if cache.dtype != activations and cache.dtype not in FP8_DTYPES:
         expected = f"hold FP8 or the activations' type, {np.dtype(activations)}"

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxkernels._core.checks import kind_of
 from jaxkernels.reference import block_formats
 from jaxkernels.reference.block_formats import FORMATS, Planes
 
@@ -143,7 +144,7 @@ def block_count(op: str, argument: str, columns: int, qtype: str) -> int:
 def planes_of(op: str, weight: QuantizedTensor) -> Planes:
     """The leaves, checked: a tree map or a checkpoint may have put anything there."""
     if not isinstance(weight, QuantizedTensor):
-        raise TypeError(f"{op}: weight must be a QuantizedTensor, got {type(weight).__name__}")
+        raise TypeError(f"{op}: weight must be a QuantizedTensor, got {kind_of(weight)}")
     planes = Planes(weight.codes, weight.high_bits, weight.scales)
     sizes = FORMATS[qtype_name(op, weight.qtype)].plane_bytes
     leading = np.shape(weight.codes)[:2]
