@@ -4,8 +4,8 @@
 namespace jk {
 namespace {
 
-void Run(const Call& call, const int32_t* ids, int64_t first_row, int64_t count) {
-  const QuantizedMatrix matrix = ReadQuantizedMatrix(call);
+void Run(const Call& call, const QuantizedMatrix& matrix, const int32_t* ids, int64_t first_row,
+         int64_t count) {
   const Buffer y = call.Out("y");
   const DType dtype = y.Floats(count * matrix.runs * kRun).dtype;
   if (y.size() > 0) Dequantize(call.device, {matrix, ids, first_row, count, y.data, dtype});
@@ -14,12 +14,17 @@ void Run(const Call& call, const int32_t* ids, int64_t first_row, int64_t count)
 }  // namespace
 
 JK_HANDLER(dequantize) {
-  Run(call, nullptr, call.Has("rows") ? call.IntAt("rows", 0) : 0, call.Out("y").leading(1));
+  const QuantizedMatrix matrix = ReadQuantizedMatrix(call);
+  int64_t start = 0, stop = matrix.rows;
+  if (call.Has("rows")) start = call.IntAt("rows", 0), stop = call.IntAt("rows", 1);
+  Require(0 <= start && start <= stop && stop <= matrix.rows, "rows is out of range");
+  Run(call, matrix, nullptr, start, stop - start);
 }
 
 JK_HANDLER(embedding) {
   const Buffer ids = call.In("ids");
-  Run(call, ids.Expect(DType::kInt32, ids.size()).as<const int32_t>(), 0, ids.size());
+  Run(call, ReadQuantizedMatrix(call), ids.Expect(DType::kInt32, ids.size()).as<const int32_t>(), 0,
+      ids.size());
 }
 
 }  // namespace jk

@@ -46,6 +46,11 @@ void* Heads(const RopeArgs& args, int g, const Buffer& buffer) {
   return buffer.Expect(args.dtype, args.rows * args.groups[g].heads * args.head_dim).data;
 }
 
+// The same for a result, which only a group without heads may lack.
+void* Result(const Call& call, const RopeArgs& args, int g, const char* name) {
+  return Heads(args, g, args.groups[g].heads > 0 ? call.Out(name) : call.OptionalOut(name));
+}
+
 // For q and k, or their cotangents, in arrays of their own.
 RopeArgs StartSeparate(const Call& call, const char* Names::* name) {
   const Buffer q = call.In(kNames[kQuery].*name), k = call.OptionalIn(kNames[kKey].*name);
@@ -97,8 +102,8 @@ void Forward(const Call& call) {
   RopeArgs args = StartSeparate(call, &Names::in);
   for (int g : {kQuery, kKey}) {
     HeadGroup& group = args.groups[g];
+    group.out = Result(call, args, g, kNames[g].out);
     if (group.heads == 0) continue;
-    group.out = Heads(args, g, call.Out(kNames[g].out));
     group.residual = Heads(args, g, call.OptionalIn(kNames[g].residual));
     Require(!group.residual || args.rotation.pairing != Pairing::kDense,
             "a residual needs a table");
@@ -127,9 +132,8 @@ void Backward(const Call& call) {
   RopeArgs args = StartSeparate(call, &Names::out_grad);
   for (int g : {kQuery, kKey}) {
     HeadGroup& group = args.groups[g];
-    if (group.heads == 0) continue;
-    group.out = Heads(args, g, call.Out(kNames[g].in_grad));
-    if (!group.normalize) continue;
+    group.out = Result(call, args, g, kNames[g].in_grad);
+    if (group.heads == 0 || !group.normalize) continue;
     const Buffer sum = call.OptionalIn(kNames[g].sum);
     group.saved = Heads(args, g, sum ? sum : call.In(kNames[g].in));
     group.sum_grad = Heads(args, g, call.OptionalIn(kNames[g].sum_grad));
