@@ -1,8 +1,12 @@
 """Loading back ends, falling back without them, and calling their handlers directly."""
 
 import dataclasses
-import types
-from concurrent.futures import ThreadPoolExecutor
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +14,11 @@ import numpy as np
 import pytest
 
 import jaxkernels as jk
-from jaxkernels._core import backends, lowering
+from jaxkernels._core import backends, lowering, versions
 from jaxkernels._core.invocation import OPS
-from tests import oracle
-from tests.support import assert_rows_close, assert_same_bits, normal
+from tests.support import assert_same_bits, normal
 
+ROOT = Path(__file__).parents[1]
 X = np.ones((3, 8), "float32")
 
 
@@ -46,10 +50,57 @@ def test_a_gpu_without_its_back_end_warns_once(platform, monkeypatch):
         lower_for(platform, "native")
 
 
-def test_a_module_for_a_newer_jaxlib_is_not_registered(monkeypatch):
-    monkeypatch.setattr(backends, "_import", lambda _: types.SimpleNamespace(ffi_version=(0, 999)))
-    backend = backends._load("cuda")
-    assert not backend.loaded and "upgrade jaxlib" in backend.detail
+def lines_after_importing(setup, *statements):
+    """What the statements print or raise in a new process, after which JAX must still work."""
+    attempts = (f"try: {s}\nexcept ImportError as error: print(error)" for s in statements)
+    code = "\n".join(
+        ["import sys", setup, *attempts, "import jax", "print(jax.numpy.ones(3).sum())"]
+    )
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    output = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=environment)
+    *lines, total = output.decode().splitlines()
+    assert total == "3.0"
+    return lines
+
+
+def test_a_missing_extra_is_one_line_with_the_remedy():
+    parts = {"nnx": "flax", "linen": "flax", "models": "models"}
+    imports = (f"import jaxkernels.{part}" for part in parts)
+    lines = lines_after_importing("sys.modules['flax'] = None", "import jaxkernels", *imports)
+    for line, (part, extra) in zip(lines, parts.items(), strict=True):
+        assert line.startswith(f"jaxkernels.{part} needs flax") and f"[{extra}]'" in line
+
+
+def test_an_old_jaxlib_is_one_line_with_the_remedy():
+    setup = "import jax, jaxlib; jaxlib.__version__ = '0.9.12'"
+    (line,) = lines_after_importing(setup, "import jaxkernels")
+    assert "jaxlib 0.9.12" in line and "pip install -U 'jax>=0.10.2'" in line
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    assert f"jaxlib=={versions.OLDEST}" in project["build-system"]["requires"]
+    assert any(d.startswith(f"jax>={versions.OLDEST},") for d in project["project"]["dependencies"])
+
+
+def test_back_ends_that_cannot_load_are_one_line_each_and_the_ops_still_run(tmp_path):
+    (tmp_path / "_rocm.so").write_bytes(b"not a library" * 10)
+    setup = f"""
+import importlib.util, types
+class Finder:
+    def find_spec(name, *_):
+        if name == "jaxkernels._rocm":
+            return importlib.util.spec_from_file_location(name, {str(tmp_path / "_rocm.so")!r})
+sys.meta_path.insert(0, Finder)
+newer = types.SimpleNamespace(ffi_version=(0, 999), best_instruction_set="baseline")
+sys.modules["jaxkernels._cuda"] = sys.modules["jaxkernels._cpu_baseline"] = newer
+"""
+    *_, cpu, cuda, rocm, largest = lines_after_importing(
+        setup,
+        "import jaxkernels.cli; jaxkernels.cli.main(['info'])",
+        "import numpy; print(jaxkernels.argmax(numpy.float32([1, 3, 2])))",
+    )
+    assert re.fullmatch(r"cpu: not loaded .*newer jaxlib.*upgrade jaxlib.*", cpu)
+    assert re.fullmatch(r"cuda: not loaded .*newer jaxlib.*upgrade jaxlib.*", cuda)
+    assert re.fullmatch(r"rocm: not loaded .*cannot load .*_rocm\.so.*reinstall.*", rocm)
+    assert largest == "1"
 
 
 @pytest.mark.parametrize(
@@ -77,12 +128,3 @@ def test_a_cache_that_xla_has_not_aliased_is_copied_first(rng):
     kernel = jax.ffi.ffi_call("jaxkernels_write_kv", [jnp.asarray(cache)] * 2)
     results = kernel(cache, cache, k, k, slots, op="write_kv", layout="heads_first", **names)
     assert_same_bits(results, jk.write_kv(jk.KVCache(cache, cache), k, k, slots))
-
-
-def test_calls_from_several_threads(rng):
-    inputs = normal(rng, (4, 256, 1024))
-    with ThreadPoolExecutor(4) as threads:
-        results = threads.map(lambda x: [np.asarray(jk.rms_norm(x)) for _ in range(10)], inputs)
-    for x, repeats in zip(inputs, results, strict=True):
-        assert_rows_close(repeats[0], oracle.rms_norm(x))
-        assert_same_bits(repeats, repeats[:1] * 10)

@@ -1,5 +1,6 @@
 """How an op becomes a JAX primitive."""
 
+from jaxkernels._core import versions  # noqa: F401  # First: the rest may not import on an old JAX.
 from jaxkernels._core.checks import Checker, public
 from jaxkernels._core.op import Backward, Op
 from jaxkernels._core.signature import Implementation, Shaped, like

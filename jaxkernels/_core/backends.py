@@ -39,12 +39,17 @@ def _import(module: str) -> ModuleType:
     return importlib.import_module(f"jaxkernels.{module}")
 
 
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this processor has, from the narrowest."""
+    best = _import("_cpu_baseline").best_instruction_set
+    return _INSTRUCTION_SETS[: _INSTRUCTION_SETS.index(best) + 1]
+
+
 def _import_cpu() -> tuple[ModuleType, str]:
     cap = os.environ.get("JAXKERNELS_CPU_ISA") or _INSTRUCTION_SETS[-1]
     if cap not in _INSTRUCTION_SETS:
         raise ValueError(f"JAXKERNELS_CPU_ISA must be one of {_INSTRUCTION_SETS}, got {cap!r}")
-    best = _import("_cpu_baseline").best_instruction_set
-    chosen = min(cap, best, key=_INSTRUCTION_SETS.index)
+    chosen = min(cap, instruction_sets()[-1], key=_INSTRUCTION_SETS.index)
     is_arm = platform.machine() in ("aarch64", "arm64")
     return _import(f"_cpu_{chosen}"), "neon" if is_arm else chosen
 
