@@ -67,3 +67,8 @@ option(JAXKERNELS_EMULATOR "Offer the targets _emulator32 and _emulator64, for t
 if(JAXKERNELS_EMULATOR)
   add_subdirectory(tests/emulator EXCLUDE_FROM_ALL)
 endif()
+
+option(JAXKERNELS_REMOTE "Offer the targets _proxy and runner_<instruction set>, for the tests")
+if(JAXKERNELS_REMOTE)
+  add_subdirectory(tests/remote EXCLUDE_FROM_ALL)
+endif()

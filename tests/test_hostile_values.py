@@ -17,7 +17,7 @@ WILD = {
     np.dtype("uint8"): st.integers(0, 255),
 }
 every_case = pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
-seeded = settings(max_examples=25, derandomize=True, database=None, deadline=None)
+seeded = settings(max_examples=25)  # These share one compilation.
 
 
 @functools.cache
