@@ -17,19 +17,22 @@ native := CMakeLists.txt $(shell find cmake xla_ffi -type f)
 configure = PATH="$(abspath $(BIN)):$$PATH" cmake -S . -G Ninja -DCMAKE_BUILD_TYPE=Release \
   -DPython_EXECUTABLE=$(abspath $(BIN))/python
 
-.PHONY: demo test test-full bench lint cuda-check rocm-check emulator test-emulated
+pytest = $(BIN)/python -m pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
+# Runs that differ only in their kernels share XLA's compiled programs.
+cached = JAX_PLATFORMS=cpu JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/programs \
+  JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
+fuzz_tests = tests/test_handlers.py tests/test_hostile_values.py tests/test_odd_shapes.py
+# The tests of kernels, without those of the Python around them.
+ops := $(notdir $(wildcard xla_ffi/ops/*)) conversions dsv4 embedding write_kv
+op_tests = $(wildcard $(ops:%=tests/test_%.py)) $(fuzz_tests)
+
+.PHONY: demo test bench lint cuda-check rocm-check emulator test-emulated
 
 demo: $(VENV)/built
 	$(BIN)/jaxkernels demo
 
 test: $(VENV)/built
-	$(BIN)/python -m pytest -n $(WORKERS) --maxprocesses 8
-
-# Also the tests that need many gigabytes, and the kernels of the narrower instruction sets.
-test-full: test
-	$(BIN)/python -m pytest -m large
-	JAXKERNELS_CPU_ISA=baseline JAX_PLATFORMS=cpu $(BIN)/python -m pytest -n $(WORKERS)
-	JAXKERNELS_CPU_ISA=avx2 JAX_PLATFORMS=cpu $(BIN)/python -m pytest -n $(WORKERS)
+	$(pytest)
 
 bench: $(VENV)/built
 	$(BIN)/python -m bench
@@ -61,9 +64,72 @@ emulator: $(VENV)/built
 
 # The op tests, with the GPU kernels running on the host at AMD's warp size and at NVIDIA's.
 test-emulated: emulator
-	JAXKERNELS_EMULATE=64 $(BIN)/python -m pytest -n $(WORKERS) $(op_tests)
-	JAXKERNELS_EMULATE=32 $(BIN)/python -m pytest -n $(WORKERS) $(op_tests)
-op_tests = --maxprocesses 8 --ignore tests/models --ignore tests/test_transformations.py
+	JAXKERNELS_EMULATE=64 $(cached) $(pytest) $(emulated_tests)
+	JAXKERNELS_EMULATE=32 $(cached) $(pytest) $(emulated_tests)
+emulated_tests = $(op_tests) tests/emulator tests/test_backends.py tests/test_sharding.py
+
+# The slow checks. Each is a target of its own.
+slow := test-large test-deep test-isas test-sanitized test-neon test-installs
+.PHONY: test-full test-slow $(slow) test-cuda-sanitized proxy
+.NOTPARALLEL:
+test-full: test test-slow
+test-slow: $(slow) $(if $(driver),test-cuda-sanitized)
+
+need = @command -v $(1) >/dev/null || { echo "$@ needs $(1): install $(2)"; exit 1; }
+ask = $$($(BIN)/python -c 'from jaxkernels._core import backends as b; print($(1))')
+
+# Those that need many gigabytes, or download a model.
+test-large: $(VENV)/built
+	$(BIN)/python -m pytest -m large
+
+# The instruction sets narrower than the one that `make test` uses.
+test-isas: $(VENV)/built
+	for isa in $(call ask,*b.instruction_sets()[:-1]); do \
+	  JAXKERNELS_CPU_ISA=$$isa $(cached) $(pytest) $(op_tests) || exit; done
+
+# These three run the kernels in a process of their own: see tests/remote.
+SANITIZE ?= address,undefined,float-cast-overflow
+ISA ?= $(call ask,b.instruction_sets()[-1])
+comma := ,
+sanitized = build/$(subst $(comma),-,$(SANITIZE))
+define run_sanitized
+	$(configure) -B $(sanitized) $(remote) -DJAXKERNELS_SANITIZE=$(SANITIZE)
+	$(BIN)/cmake --build $(sanitized) --target runner_$(ISA) -j $$(nproc)
+	JAXKERNELS_RUNNER=$(sanitized)/runner_$(ISA) $(cached) $(pytest)
+endef
+
+test-sanitized: proxy
+	$(run_sanitized) $(op_tests)
+
+# Five times as many random shapes.
+test-deep: proxy
+	$(run_sanitized) --hypothesis-profile=deep tests/test_handlers.py tests/test_odd_shapes.py
+
+test-neon: proxy
+	$(call need,aarch64-linux-gnu-g++,g++-aarch64-linux-gnu)
+	$(call need,qemu-aarch64,qemu-user)
+	$(configure) -B build/neon $(remote) -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+	  -DCMAKE_EXE_LINKER_FLAGS=-static
+	$(BIN)/cmake --build build/neon --target runner_baseline -j $$(nproc)
+	JAXKERNELS_RUNNER='qemu-aarch64 build/neon/runner_baseline' $(cached) $(pytest) $(op_tests)
+
+remote = -DJAXKERNELS_BACKENDS=cpu -DJAXKERNELS_REMOTE=ON
+proxy: $(VENV)/built
+	$(configure) -B build/proxy $(remote)
+	$(BIN)/cmake --build build/proxy --target _proxy -j $$(nproc)
+
+# A few tests to a process, as long ones crash compute-sanitizer. Without XLA's own allocator, every
+# argument and result is an allocation whose bounds it knows.
+test-cuda-sanitized: $(VENV)/built
+	$(call need,compute-sanitizer,the CUDA toolkit)
+	$(BIN)/python -m pytest -q --collect-only $(fuzz_tests) > $(VENV)/fuzz-tests
+	grep :: $(VENV)/fuzz-tests | XLA_PYTHON_CLIENT_ALLOCATOR=platform xargs -d '\n' -n 4 -P $$(nproc) \
+	  compute-sanitizer --kernel-name kns=N2jk --report-api-errors no --error-exitcode 1 \
+	  $(BIN)/python -m pytest -q
+
+# From the sdist, a wheel and the last commit, each into a clean environment.
+test-installs:
+	$(PYTHON) tests/check_installs.py
 
 $(BIN)/cmake:
 	$(PYTHON) -m venv $(VENV)
