@@ -6,7 +6,7 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -41,43 +41,50 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="jaxkernels", description="LLM kernels for JAX.")
+    # An abbreviation would stop working when a later release adds an option.
+    parser = argparse.ArgumentParser(
+        prog="jaxkernels", description="LLM kernels for JAX.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"jaxkernels {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    info = commands.add_parser("info", help="show the devices, and which back ends loaded")
-    info.set_defaults(run=_info)
-    demo = commands.add_parser("demo", help="compare each kernel with plain JAX, then write text")
-    demo.set_defaults(run=_run_demo, prompt=_DEMO_PROMPT)
-    generate = commands.add_parser("generate", help="stream a model's reply to a prompt")
-    generate.set_defaults(run=_generate)
-    generate.add_argument("prompt", metavar="PROMPT")
+    def command(name: str, run: Callable[..., None], text: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        subparser.set_defaults(run=run)
+        return subparser
 
-    for command, max_new_tokens in ((demo, 64), (generate, 256)):
-        add = command.add_argument
-        add(
+    command("info", _info, "Shows the devices, and which back ends loaded.")
+    demo = command("demo", _run_demo, "Compares each kernel with plain JAX, then writes text.")
+    generate = command("generate", _generate, "Streams a model's reply to a prompt.")
+    for subparser in (demo, generate):
+        subparser.add_argument(
             "--model",
             default=DEFAULT_MODEL,
             metavar="SOURCE",
             help="hub id, folder, or GGUF file (default: %(default)s)",
         )
-        add("--tokenizer", metavar="SOURCE", help="take the tokenizer from here, not the model")
-        add("--raw", action="store_true", help="continue the text, with no chat template")
-        add("--system", metavar="TEXT", help="the chat's system message")
-        add(
-            "--max-new-tokens",
-            type=int,
-            default=max_new_tokens,
-            metavar="N",
-            help="default: %(default)s",
-        )
-        add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, greedy")
-        add("--top-k", type=int, default=0, metavar="K", help="keep the K most likely tokens")
-        add("--top-p", type=float, default=1.0, metavar="P", help="keep this much probability")
-        add("--min-p", type=float, default=0.0, metavar="P", help="relative to the most likely")
-        add("--seed", type=int, default=0, metavar="N", help="for sampling")
-        add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: the model's")
-        add("--quantize", type=str.lower, choices=["q8_0", "q4_0"], help="quantise on loading")
+
+    add = generate.add_argument
+    add("prompt", metavar="PROMPT", help="the user's message, or with --raw the text to continue")
+    add("--tokenizer", metavar="SOURCE", help="take the tokenizer from here, not the model")
+    add("--raw", action="store_true", help="continue the text, with no chat template")
+    add("--system", metavar="TEXT", help="the chat's system message")
+    for flag, default, metavar, text in (
+        ("--max-new-tokens", 256, "N", "stop after this many"),
+        ("--temperature", 0.0, "T", "0 is greedy"),
+        ("--top-k", 0, "K", "keep the K most likely tokens; 0 keeps all"),
+        ("--top-p", 1.0, "P", "keep this much probability"),
+        ("--min-p", 0.0, "P", "drop tokens below P times the most likely"),
+        ("--seed", 0, "N", "for sampling"),
+    ):
+        text += " (default: %(default)s)"
+        add(flag, type=type(default), default=default, metavar=metavar, help=text)
+    for flag, choices, text in (
+        ("--dtype", ("float32", "bfloat16", "float16"), "of the activations and dense weights"),
+        ("--quantize", ("q8_0", "q4_0"), "quantise on loading"),
+    ):
+        text += f": {', '.join(choices)}"
+        add(flag, type=str.lower, choices=choices, metavar="TYPE", help=text)
     return parser
 
 
@@ -97,9 +104,10 @@ def _run_demo(args: argparse.Namespace) -> None:
     print()
     for line in _demo.compare_kernels():
         print(line, flush=True)
-    print(f"\n{args.model}\n> {args.prompt}", flush=True)
+    print(f"\n{args.model}\n> {_DEMO_PROMPT}", flush=True)
+    command = ["generate", f"--model={args.model}", "--max-new-tokens=64", _DEMO_PROMPT]
     try:
-        _generate(args)
+        _generate(_parser().parse_args(command))
     except (ImportError, OSError) as error:
         if isinstance(error, BrokenPipeError) or args.model != DEFAULT_MODEL:
             raise
