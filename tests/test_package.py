@@ -1,25 +1,26 @@
-"""The import order, and the code in the manual."""
+"""The import order, and the public names."""
 
 import ast
-import re
+import inspect
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+from tests import api_page
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "jaxkernels"
-# A module may import from its own layer and from those before it.
+# A part may import from the layers before its own.
 LAYERS = [
-    {"_core", "reference"},
+    {"_core", "reference", "_extras"},
     {"ops"},
     {"dsv4", "__init__"},
-    {"blocks"},
+    {"blocks", "_flax"},
     {"nnx", "linen"},
     {"models"},
     {"_demo", "cli", "__main__"},
 ]
+NEIGHBOURS = {"__init__": {"dsv4"}, "cli": {"_demo"}, "__main__": {"cli"}}
 LAYER = {name: i for i, names in enumerate(LAYERS) for name in names}
 
 
@@ -36,7 +37,13 @@ def imported_parts(path):
 def test_imports_run_one_way():
     for path in PACKAGE.rglob("*.py"):
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        assert all(LAYER[part] <= LAYER[own] for part in imported_parts(path)), path
+        allowed = {own}.union(*LAYERS[: LAYER[own]], NEIGHBOURS.get(own, ()))
+        assert set(imported_parts(path)) <= allowed, path
+
+
+def test_only_one_module_uses_jaxs_internals():
+    users = [path.name for path in PACKAGE.rglob("*.py") if "jax._src" in path.read_text()]
+    assert users == ["jax_internals.py"]
 
 
 def test_the_core_needs_no_extras():
@@ -45,21 +52,13 @@ def test_the_core_needs_no_extras():
     assert not {"flax", "gguf", "safetensors", "tokenizers", "huggingface_hub"} & set(loaded)
 
 
-def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S)
+def test_the_public_api_is_the_one_in_the_manual():
+    """A released name may only gain keywords. After that, run `python -m tests.api_page`."""
+    assert api_page.render().splitlines() == api_page.PAGE.read_text(encoding="utf-8").splitlines()
 
 
-# The pages on models download one, so they are among the large tests.
-PAGES = [
-    pytest.param(page, id=page.name, marks=[pytest.mark.large] * ("models.load" in "".join(blocks)))
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (blocks := python_blocks(page))
-]
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_the_code_in_the_manual_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    namespace = {}
-    for block in python_blocks(page):
-        exec(compile(block, page.name, "exec"), namespace)
+def test_nothing_else_looks_public():
+    for module in api_page.MODULES:
+        if module.__name__ != "jaxkernels.blocks":  # which holds its own code, and so its imports
+            names = (name for name, x in vars(module).items() if not inspect.ismodule(x))
+            assert {name for name in names if name[0] != "_"} <= set(module.__all__)

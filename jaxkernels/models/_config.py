@@ -10,7 +10,11 @@ ARCHITECTURES = ("llama", "qwen2", "qwen3")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """What a `Decoder` is built from. It is hashable, as Flax needs static attributes to be."""
+    """What a `Decoder` is built from, and its `config`.
+
+    It is hashable, as Flax needs static attributes to be: `rope_scaling` holds the items of
+    `rope_table`'s `scaling`. `windows` has each layer's sliding window, or None.
+    """
 
     vocab_size: int
     features: int
@@ -27,9 +31,9 @@ class Config:
     mlp_bias: bool = False
     tied_embeddings: bool = False
     rope_base: float = 10000.0
-    rope_scaling: tuple[tuple[str, Any], ...] = ()  # the items of `rope_table`'s `scaling`
+    rope_scaling: tuple[tuple[str, Any], ...] = ()
     rope_frequencies: tuple[float, ...] | None = None
-    windows: tuple[int | None, ...] | None = None  # each layer's sliding window
+    windows: tuple[int | None, ...] | None = None
     stop_ids: tuple[int, ...] = ()
 
 

@@ -22,7 +22,7 @@ _FILES = [
 
 
 class Tokenizer:
-    """A model's tokenizer and chat template. `load_tokenizer` makes one."""
+    """A model's tokenizer, with its `chat_template` or None. `load_tokenizer` makes one."""
 
     def __init__(
         self, definition: Mapping[str, Any], chat_template: str | None, specials: Mapping[str, str]
@@ -39,6 +39,7 @@ class Tokenizer:
         self._specials = dict(specials)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids of `text`, with the special tokens that the tokenizer's files ask for."""
         if not isinstance(text, str):
             raise TypeError(f"encode: expected text as a str, got {type(text).__name__}")
         try:
@@ -55,10 +56,8 @@ class Tokenizer:
         return self._backend.decode(tokens, skip_special_tokens=True)
 
     def decode_stream(self, ids: Iterable[int], *, after: Sequence[int] = ()) -> Iterator[str]:
-        """Text as the ids arrive, in whole characters. `after` is the prompt, if they continue it.
-
-        A token's text can depend on the one before (a leading space), so each is decoded after it.
-        """
+        """Text as the ids arrive, in whole characters. `after` is a prompt that they continue."""
+        # A token's text can depend on the one before (a leading space), so both are decoded.
         context, pending = list(after[-8:]), []
         for token in ids:
             pending.append(token)

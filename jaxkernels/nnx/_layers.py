@@ -89,7 +89,7 @@ class Linear(nnx.Module):
 
     `kernel_init` and `sharding` speak of Flax's `[in, out]` kernel, so Flax's initialisers and
     `nnx.with_partitioning` mean what they do in `nnx.Linear`. `shards` is how a tuple of weights
-    is packed.
+    is packed. Unlike Flax's, it has no bias by default.
     """
 
     def __init__(

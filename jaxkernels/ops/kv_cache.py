@@ -54,6 +54,7 @@ class KVCache:
     | `"split"` | `[pages, G, D/x, page_size, x]`, `x = 16/itemsize` | `[pages, G, D, page_size]` |
 
     An FP8 cache holds `value / scale`. Its scales are float32, scalar or `[G]`, and 1 if None.
+    The five arguments are also its attributes.
     """
 
     k: jax.Array
@@ -110,22 +111,27 @@ class KVCache:
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of `k` and `v`."""
         return self.k.dtype
 
     @property
     def num_pages(self) -> int:
+        """The number of pages."""
         return self.v.shape[1 if self.layout == "heads_first" else 0]
 
     @property
     def page_size(self) -> int:
+        """The tokens in a page."""
         return self.v.shape[{"heads_first": 2, "tokens_first": 1, "split": 3}[self.layout]]
 
     @property
     def num_kv_heads(self) -> int:
+        """`G`."""
         return self.v.shape[{"heads_first": 0, "tokens_first": 2, "split": 1}[self.layout]]
 
     @property
     def head_dim(self) -> int:
+        """`D`."""
         return self.v.shape[2 if self.layout == "split" else 3]
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Layout]:

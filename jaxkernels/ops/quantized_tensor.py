@@ -29,7 +29,8 @@ class QuantizedTensor:
     """An [out, in] weight, quantised in blocks along `in`. Make one with `from_ggml` or `quantize`.
 
     A pytree whose leaves are uint8 arrays of shape [out, blocks, bytes], so the sharding that
-    would split the dense matrix splits it too, as long as each device gets whole blocks.
+    would split the dense matrix splits it too, as long as each device gets whole blocks. `qtype` is
+    the name of its type, and `QuantizedTensor.QTYPES` lists the names.
     """
 
     codes: jax.Array
@@ -38,7 +39,6 @@ class QuantizedTensor:
     qtype: str = dataclasses.field(metadata={"static": True})
 
     QTYPES: ClassVar[tuple[str, ...]] = tuple(FORMATS)
-    ndim: ClassVar[int] = 2
 
     @classmethod
     def from_ggml(
@@ -94,6 +94,7 @@ class QuantizedTensor:
         return jax.tree.map(lambda *planes: jnp.concatenate(planes), *tensors)
 
     def __getitem__(self, rows: slice) -> "QuantizedTensor":
+        """`weight[a:b]` is those rows."""
         if not isinstance(rows, slice):
             raise TypeError(
                 f"QuantizedTensor: the index must be a slice of rows, got {rows!r}; "

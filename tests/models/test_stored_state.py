@@ -1,0 +1,106 @@
+"""The layers' state, as docs/checkpoints.md promises it. Users' checkpoints break if it changes."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxkernels import blocks, linen, models
+from tests.models.model_files import DATA, read_folder, write_gguf
+
+
+def shapes(tree):
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf.shape
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def state_of(module):
+    return nnx.to_pure_dict(nnx.state(module))
+
+
+def test_a_decoder_with_every_variable():
+    def make():
+        sizes = dict(vocab_size=11, features=20, hidden_features=7, num_layers=1, max_positions=9)
+        extras = dict.fromkeys(("qk_norm", "qkv_bias", "out_bias", "mlp_bias"), True)
+        config = models.Config(**sizes, **extras, num_heads=4, num_kv_heads=2, head_dim=8)
+        model = models.Decoder(config, rngs=nnx.Rngs(0))
+        model.init_cache(num_pages=3, page_size=5)
+        models.add_lora(model, 6, targets=["down"], rngs=nnx.Rngs(0))
+        return state_of(model)
+
+    assert shapes(jax.eval_shape(make)) == {
+        "embedding": (11, 20),
+        "rope.table": (9, 8),
+        "layers.0.attention_norm.scale": (20,),
+        "layers.0.attention.qkv.weight": (64, 20),
+        "layers.0.attention.qkv.bias": (64,),
+        "layers.0.attention.q_norm.scale": (8,),
+        "layers.0.attention.k_norm.scale": (8,),
+        "layers.0.attention.cache.k": (2, 3, 5, 8),
+        "layers.0.attention.cache.v": (2, 3, 5, 8),
+        "layers.0.attention.out.weight": (20, 32),
+        "layers.0.attention.out.bias": (20,),
+        "layers.0.feed_forward_norm.scale": (20,),
+        "layers.0.feed_forward.gate_up.weight": (14, 20),
+        "layers.0.feed_forward.gate_up.bias": (14,),
+        "layers.0.feed_forward.down.base_module.weight": (20, 7),
+        "layers.0.feed_forward.down.base_module.bias": (20,),
+        "layers.0.feed_forward.down.lora_a": (7, 6),
+        "layers.0.feed_forward.down.lora_b": (6, 20),
+        "norm.scale": (20,),
+        "head.weight": (11, 20),
+    }
+
+
+def test_the_order_of_packed_rows(tmp_path):
+    config, weights = read_folder(DATA / "llama")
+    write_gguf(tmp_path / "model.gguf", config, weights)
+    mesh = jax.make_mesh((2,), ("model",), devices=jax.devices("cpu")[:2])
+    for shards, source, options in (
+        (1, tmp_path / "model.gguf", {}),
+        (2, DATA / "llama", {"mesh": mesh}),
+    ):
+        layer = state_of(models.load(source, dtype="float32", **options).layers[0])
+        for packed, names in (
+            (layer["attention"]["qkv"], ["self_attn.q", "self_attn.k", "self_attn.v"]),
+            (layer["feed_forward"]["gate_up"], ["mlp.gate", "mlp.up"]),
+        ):
+            parts = [np.split(weights[f"model.layers.0.{n}_proj.weight"], shards) for n in names]
+            rows = [part[shard] for shard in range(shards) for part in parts]
+            np.testing.assert_array_equal(packed["weight"], np.concatenate(rows))
+
+
+def test_a_projection_of_mixed_quantised_types(tmp_path):
+    write_gguf(tmp_path / "model.gguf", *read_folder(DATA / "llama"), {"attn_v": "Q5_0"})
+    assert shapes(state_of(models.load(tmp_path / "model.gguf").layers[0].attention.qkv)) == {
+        "weight.0.codes": (96, 2, 32),
+        "weight.0.scales": (96, 2, 2),
+        "weight.1.codes": (32, 2, 16),
+        "weight.1.high_bits": (32, 2, 4),
+        "weight.1.scales": (32, 2, 2),
+    }
+
+
+def test_linen_variables():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            at = jnp.zeros(1, int)
+            attention = linen.Attention(4, 2, 8, qk_norm=True, out_bias=True, num_pages=3)
+            rope, pages = linen.RotaryEmbedding(8, 9), blocks.Pages(at, at[None], at + 1)
+            return attention(linen.RMSNorm()(x), rope, at, pages=pages)
+
+    assert shapes(jax.eval_shape(Layer().init, jax.random.key(0), jnp.ones((1, 20)))) == {
+        "params.RMSNorm_0.scale": (20,),
+        "params.Attention_0.qkv.kernel": (20, 64),
+        "params.Attention_0.q_scale": (8,),
+        "params.Attention_0.k_scale": (8,),
+        "params.Attention_0.out.kernel": (32, 20),
+        "params.Attention_0.out.bias": (20,),
+        "rope.RotaryEmbedding_0.table": (9, 8),
+        "cache.Attention_0.kv.k": (2, 3, 16, 8),
+        "cache.Attention_0.kv.v": (2, 3, 16, 8),
+    }
