@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkernels as jk
+from bench import flash_infer
 from bench.harness import Row, Target, faster_than, micros, normal
 from bench.timing import on_gpu
 
@@ -67,7 +68,9 @@ def decode_row(
         peers["cuDNN"] = cudnn_decode
     size = 2 * sum(lengths) * KV_HEADS * DIM * jnp.dtype(dtype).itemsize
     arguments = partial(paged_arguments, lengths, layout, dtype)
-    return Row(f"decode {label} {layout}", arguments, decode, peers, target, bytes=size)
+    comparable = dtype == jnp.bfloat16 and layout != "split"
+    foreign = flash_infer.peer(flash_infer.decode if comparable else None)
+    return Row(f"decode {label} {layout}", arguments, decode, peers, target, size, foreign=foreign)
 
 
 def prefill(q: Any, cache: Any, tables: Any, lengths: Any, _: Any) -> Any:
@@ -133,7 +136,8 @@ def rows() -> Iterator[Row]:
     for layout, target in (("heads_first", targets[0]), ("split", None)):
         paged = partial(paged_arguments, [length] * batch, layout, queries=length)
         peers = {f"gather + {peer}": gather_prefill}
-        yield Row(f"prefill {label} {layout}", paged, prefill, peers, target)
+        foreign = flash_infer.peer(None if layout == "split" else flash_infer.prefill)
+        yield Row(f"prefill {label} {layout}", paged, prefill, peers, target, foreign=foreign)
     dense = partial(dense_arguments, batch, length)
     yield Row(f"attention {label}", dense, jk.attention, {peer: plain_attention}, targets[1])
     peers = {peer: both_passes(plain_attention)}

@@ -2,8 +2,10 @@
 
 import itertools
 import math
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -34,10 +36,41 @@ class Result:
     floor: float
     error: float
     target: float | None = None
+    inputs: int | None = None  # bytes that each call reads, to say whether a cache holds them
+    failed_peers: dict[str, str] = field(default_factory=dict)
+
+    def record(self) -> dict[str, Any]:
+        met = None if self.target is None else self.ours <= self.target
+        return {
+            **asdict(self),
+            "of_copy": self.floor / self.ours,
+            "speedups": {name: seconds / self.ours for name, seconds in self.peers.items()},
+            "met": met,
+            "cached": timing.cached(self.inputs),
+        }
+
+    def __str__(self) -> str:
+        record = self.record()
+        parts = [f"{self.name:<44} {self.ours * 1e6:9.1f} µs {record['of_copy']:5.0%} of copy"]
+        parts.append(f"floor {self.floor * 1e6:.1f}")
+        if self.target is not None:
+            parts.append(f"target {self.target * 1e6:.1f} {verdict(record['met'])}")
+        for name, speedup in record["speedups"].items():
+            parts.append(f"{name} {self.peers[name] * 1e6:.1f} ({speedup:.2f}×)")
+        parts += [f"{name} failed: {why}" for name, why in self.failed_peers.items()]
+        return " | ".join(filter(None, [*parts, record["cached"]]))
+
+
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
+
+
+def summary(error: Exception) -> str:
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 300)
 
 
 # The longest time that meets the target, given the rest of the run.
-Target = Callable[[Result], float]
+Target = Callable[[Result], float | None]
 
 
 def micros(limit: float, *, memory_bound: bool = True) -> Target:
@@ -53,7 +86,9 @@ def of_copy(fraction: float) -> Target:
 
 def faster_than(peer: str, factor: float) -> Target:
     """`factor` times as fast as the best peer whose name starts with `peer`."""
-    return lambda result: min(t for n, t in result.peers.items() if n.startswith(peer)) / factor
+    return lambda result: min(
+        (t / factor for name, t in result.peers.items() if name.startswith(peer)), default=None
+    )
 
 
 @dataclass
@@ -67,8 +102,12 @@ class Row:
     # The fewest bytes read and written. By default, all arguments and results.
     bytes: int | None = None
     donate: int | None = None  # an argument that the last result replaces
-    tolerance: float | None = 2e-2  # relative L2; None where results may differ, as samples do
+    tolerance: float = 2e-2  # for the relative L2 error, or for that of `error`
     wall_clock: bool = False  # on a GPU too
+    # A result's error, from it and the arguments, where the first peer cannot say.
+    error: Callable[..., Any] | None = None
+    # Peers outside JAX. Each takes the arguments, and returns the call to time.
+    foreign: Mapping[str, Callable[..., Callable[[], Any]]] = field(default_factory=dict)
 
 
 @dataclass
@@ -76,12 +115,12 @@ class SelfTimedRow:
     """A row that is more than one compiled call, such as generation. `run` checks and times it."""
 
     name: str
-    run: Callable[[], Result]
+    run: Callable[[], Any]  # a Result, or anything else with `record()` and a `str`
     target: Target | None = None
 
 
 @jax.jit
-def _relative_error(actual: Any, expected: Any) -> jax.Array:
+def relative_error(actual: Any, expected: Any) -> jax.Array:
     def error(a: jax.Array, b: jax.Array) -> jax.Array:
         a, b = a.astype(jnp.float32).ravel(), b.astype(jnp.float32).ravel()
         return jnp.linalg.norm(a - b) / jnp.maximum(jnp.linalg.norm(b), 1e-30)
@@ -89,25 +128,52 @@ def _relative_error(actual: Any, expected: Any) -> jax.Array:
     return jnp.max(jnp.array(list(map(error, *map(jax.tree.leaves, (actual, expected))))))
 
 
-def measure(row: Row | SelfTimedRow) -> Result:
+def measure(row: Row | SelfTimedRow) -> Any:
     result = row.run() if isinstance(row, SelfTimedRow) else _measure_call(row)
-    result.target = row.target(result) if row.target else None
+    if row.target:
+        result.target = row.target(result)
     return result
 
 
 def _measure_call(row: Row) -> Result:
     args = row.arguments()
-    ours = timing.Repeated(row.ours, args, row.donate)
-    peers = {name: timing.Repeated(peer, args, row.donate) for name, peer in row.peers.items()}
-    output = ours()
-    size = size_of(args, output) if row.bytes is None else row.bytes
-    error = 0.0
-    if peers and row.tolerance is not None:
-        error = float(_relative_error(output, next(iter(peers.values()))()))
+    clock = timing.wall_seconds if row.wall_clock else timing.seconds
+    makers = {n: partial(timing.Repeated, peer, args, row.donate) for n, peer in row.peers.items()}
+    makers |= {name: partial(make, *args) for name, make in row.foreign.items()}
+
+    def checked(output: Any, expected: Any) -> float:
+        error = float(row.error(output, *args) if row.error else relative_error(output, expected))
         if not error <= row.tolerance:
-            raise AssertionError(f"{row.name}: relative error {error:.2g} against its first peer")
+            raise AssertionError(f"the result is off by {error:.2g}")
+        return error
+
+    ours = timing.Repeated(row.ours, args, row.donate)
+    output, peers, failed, error = ours(), {}, {}, 0.0
+    size = size_of(args, output) if row.bytes is None else row.bytes
+    if row.error:
+        error = checked(output, None)
+    elif row.peers:
+        first = next(iter(row.peers))
+        peers[first] = makers.pop(first)()
+        error = checked(output, peers[first]())
+    for name, make in makers.items():
+        try:
+            run = make()
+            checked(jax.tree.map(_from_any_library, run()), output)
+            peers[name] = run
+        except Exception as failure:  # The other peers are optional.
+            failed[name] = summary(failure)
     del output
 
-    clock = timing.wall_seconds if row.wall_clock else timing.seconds
-    floor = timing.copy_seconds(size)
-    return Result(row.name, clock(ours), {n: clock(run) for n, run in peers.items()}, floor, error)
+    result = Result(row.name, clock(ours), {}, timing.copy_seconds(size), error)
+    result.inputs, result.failed_peers = min(size, size_of(args)), failed
+    for name, run in peers.items():
+        try:
+            result.peers[name] = clock(run)
+        except Exception as failure:
+            failed[name] = summary(failure)
+    return result
+
+
+def _from_any_library(array: Any) -> jax.Array:
+    return array if isinstance(array, jax.Array) else jnp.from_dlpack(array)

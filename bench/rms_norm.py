@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxkernels as jk
+from bench import flash_infer
 from bench.harness import Row, micros, normal, of_copy
 from bench.timing import on_gpu
 
@@ -45,7 +46,9 @@ def rows() -> Iterator[Row]:
     for dtype, norm, add, back in sizes:
         one, two = (partial(arguments, n, tokens, dtype) for n in (1, 2))
         label = f"{tokens}×{WIDTH} {jnp.dtype(dtype)}"
-        yield Row(f"rms_norm {label}", one, jk.rms_norm, {"XLA": plain_rms_norm}, norm)
-        yield Row(f"add_rms_norm {label}", two, jk.add_rms_norm, {"XLA": plain_add_rms_norm}, add)
+        peers, foreign = {"XLA": plain_rms_norm}, flash_infer.peer(flash_infer.rms_norm)
+        yield Row(f"rms_norm {label}", one, jk.rms_norm, peers, norm, foreign=foreign)
+        peers, foreign = {"XLA": plain_add_rms_norm}, flash_infer.peer(flash_infer.add_rms_norm)
+        yield Row(f"add_rms_norm {label}", two, jk.add_rms_norm, peers, add, foreign=foreign)
         peers = {"XLA": backward(plain_rms_norm)}
         yield Row(f"rms_norm backward {label}", two, backward(jk.rms_norm), peers, back)

@@ -8,12 +8,18 @@ import jax
 import jax.numpy as jnp
 
 import jaxkernels as jk
+from bench import flash_infer
 from bench.harness import Row, Target, micros, normal, of_copy, size_of
 from bench.rms_norm import plain_rms_norm
 from bench.timing import on_gpu
 
 HEADS, KV_HEADS, HEAD_DIM, CONTEXT = 32, 8, 128, 4096
 SECTION = (24, 20, 20)
+IN_FLASHINFER = {
+    "rope": flash_infer.rope,
+    "rope interleaved": partial(flash_infer.rope, interleaved=True),
+    "qk_norm_rope": flash_infer.rope,
+}
 
 
 def plain_rotate(x: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool) -> jax.Array:
@@ -65,9 +71,8 @@ def op_rows(tokens: int, dtype: str, targets: dict[str, Target]) -> Iterator[Row
 
     def row(name: str, arguments: Any, ours: Any, xla: Any, passes: int = 2) -> Row:
         size = passes * size_of(jax.eval_shape(partial(heads, tokens, dtype)))
-        return Row(
-            f"{name} {tokens} {dtype}", arguments, ours, {"XLA": xla}, targets.get(name), size
-        )
+        label, foreign = f"{name} {tokens} {dtype}", flash_infer.peer(IN_FLASHINFER.get(name))
+        return Row(label, arguments, ours, {"XLA": xla}, targets.get(name), size, foreign=foreign)
 
     yield row("rope", plain, jk.rope, plain_rope)
     adjacent = (partial(function, interleaved=True) for function in (jk.rope, plain_rope))

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxkernels as jk
+from bench import flash_infer
 from bench.harness import Row, micros, normal, of_copy
 from bench.rms_norm import backward
 from bench.timing import on_gpu
@@ -30,7 +31,8 @@ def rows() -> Iterator[Row]:
     for dtype, target in targets.items():
         label = f"{tokens}×{width} {dtype}"
         packed = partial(arguments, tokens, [2 * width], dtype)
-        yield Row(f"swiglu {label}", packed, jk.swiglu, {"XLA": plain_swiglu}, target)
+        peers, foreign = {"XLA": plain_swiglu}, flash_infer.peer(flash_infer.swiglu)
+        yield Row(f"swiglu {label}", packed, jk.swiglu, peers, target, foreign=foreign)
         both = partial(arguments, tokens, [width, 2 * width], dtype)
         peers = {"XLA": backward(plain_swiglu)}
         yield Row(f"swiglu backward {label}", both, backward(jk.swiglu), peers)

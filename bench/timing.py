@@ -1,9 +1,13 @@
 """Clocks, and the memory system's ceiling."""
 
+import ctypes
 import functools
+import os
+import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,12 +22,18 @@ class Repeated:
     """A compiled function that can be called over and over. Its last result replaces the
     argument `donate`, so that a cache is updated in place."""
 
-    def __init__(self, function: Callable[..., Any], args: Sequence[Any], donate: int | None):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        donate: int | None,
+        compiler_options: dict[str, Any] | None = None,
+    ):
         self.args, self.donate = list(args), donate
         if donate is not None:
             self.args[donate] = jax.tree.map(jnp.copy, args[donate])
         jitted = jax.jit(function, donate_argnums=() if donate is None else donate)
-        self.compiled = jitted.lower(*self.args).compile()
+        self.compiled = jitted.lower(*self.args).compile(compiler_options)
 
     def __call__(self) -> Any:
         result = jax.block_until_ready(self.compiled(*self.args))
@@ -82,3 +92,45 @@ def copy_seconds(size: int) -> float:
         return size / gpu_copy_bandwidth()
     # A large result costs page faults, which an op with several smaller ones may not pay.
     return min(wall_seconds(copier(size // 2, pieces)) for pieces in (1, 2, 4))
+
+
+@functools.cache
+def last_cache() -> tuple[str, int] | None:
+    """The name and size in bytes of the device's largest cache, on NVIDIA GPUs and Linux CPUs."""
+    if on_gpu():
+        try:
+            driver = ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            return None
+        size, l2_cache_size = ctypes.c_int(), 38  # a CUdevice_attribute
+        ordinal = jax.devices()[0].local_hardware_id
+        failed = driver.cuDeviceGetAttribute(ctypes.byref(size), l2_cache_size, ordinal)
+        return None if failed else ("L2", size.value)
+    caches = [
+        (
+            f"L{(size.parent / 'level').read_text().strip()}",
+            int(size.read_text().strip("K\n")) << 10,
+        )
+        for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    ]
+    return max(caches, default=None)
+
+
+def cached(size: int | None) -> str | None:
+    """Calls reuse their buffers, so inputs of this size may not come from memory."""
+    if size is None:
+        return None
+    if (cache := last_cache()) is None:
+        return "inputs may fit a cache" if size <= 2**28 else None
+    name, capacity = cache
+    if size <= capacity:
+        return f"inputs fit {name}"
+    return f"inputs partly fit {name}" if size <= 2 * capacity else None
+
+
+def device_name() -> str:
+    info = Path("/proc/cpuinfo")
+    if on_gpu() or not info.exists():
+        return jax.devices()[0].device_kind
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) or ["CPU"]
+    return f"{names[0]}, {len(os.sched_getaffinity(0))} cores"
