@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _note(f"jaxkernels: warning: {message}")
             args.run(args)
-        sys.stdout.flush()
+        print(end="", flush=True)  # Unlike sys.stdout.flush, this allows for having no stdout.
     except KeyboardInterrupt:
         _note("")
         return 130

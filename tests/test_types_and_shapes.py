@@ -12,6 +12,8 @@ import jaxkernels as jk
 from tests.support import assert_same_bits, f64, normal
 from tests.test_transformations import CASES, SMOOTH, TOKENS, assert_close, gradient, over
 
+BY_NAME = {case.name: case for case in CASES}
+
 
 def converted(args, old, new):
     """The arguments, with the arrays of one type in another."""
@@ -112,12 +114,29 @@ def test_a_wrong_type_is_an_error_that_names_the_op_and_the_type(case, rng):
                 jax.eval_shape(case.function, *wrong)
 
 
+@pytest.mark.parametrize(
+    ("name", "others"),
+    [
+        ("add_rms_norm", [1]),
+        ("swiglu_up", [1]),
+        ("apply_rotary", [1]),
+        ("qk_norm_rope", [1, 6, 7]),
+        ("attention", [1, 2]),
+        ("write_kv", [2]),
+    ],
+)
+def test_the_activations_of_one_call_share_one_type(name, others, rng):
+    args = BY_NAME[name].arguments(rng, TOKENS)
+    for i in others:
+        with pytest.raises(TypeError, match="must be float32 like the others, got float16"):
+            BY_NAME[name].function(*args[:i], args[i].astype("float16"), *args[i + 1 :])
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_weights_and_tables_may_have_another_type_than_the_activations(dtype, rng):
     """They are exact in float32, so they must give what their float32 copies give."""
-    sample = {case.name: case for case in CASES}
     for name in ("add_rms_norm", "qk_norm_rope", "rope_qkv_norm", "dsv4_indexer_q", "linear"):
-        case, other = sample[name], "float16" if dtype == "bfloat16" else "bfloat16"
+        case, other = BY_NAME[name], "float16" if dtype == "bfloat16" else "bfloat16"
         pairs = zip(case.arguments(rng, TOKENS), case.token_axes, strict=True)
         args = [converted(x, "float32", other if axis is None else dtype) for x, axis in pairs]
         wide = converted(args, jnp.dtype(other), "float32")

@@ -70,7 +70,7 @@ class Tokenizer:
 
     def chat(
         self,
-        messages: Sequence[Mapping[str, Any]],
+        messages: Iterable[Mapping[str, Any]],
         *,
         add_generation_prompt: bool = True,
         **variables: Any,
@@ -78,6 +78,7 @@ class Tokenizer:
         """The ids of a conversation. `variables`, such as `tools`, go to the template."""
         if self.chat_template is None:
             raise ValueError("chat: this tokenizer has no chat template; use encode")
+        messages = list(messages)
         if not all(isinstance(message, Mapping) for message in messages):
             raise TypeError("chat: expected messages as a list of {'role': ..., 'content': ...}")
         try:

@@ -154,7 +154,10 @@ def _with_rope(config: Config, settings: Settings) -> Config:
     for key in sorted(rope.values.keys() - general - set(_ROPE_KEYS[kind])):
         rope.only(key)
 
-    base = rope.positive("rope_theta", float, settings.positive("rope_theta", float, 10000.0))
+    # Model cards say to add `rope_scaling`, and a new file's base then lies in `rope_parameters`.
+    base = 10000.0
+    for place in (Settings(settings.get("rope_parameters", dict, {}), rope.origin), settings, rope):
+        base = place.positive("rope_theta", float, base)
     if kind == "default":
         return dataclasses.replace(config, rope_base=base)
     length = config.max_positions

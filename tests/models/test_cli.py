@@ -40,6 +40,11 @@ def test_info(capsys):
     assert re.search(r"^rocm: (loaded|not loaded \(.+\))", out, re.M)
 
 
+def test_a_process_with_no_stdout(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", None)
+    assert cli.main(["info"]) == 0
+
+
 def test_generate_applies_the_chat_template_unless_raw(capsys):
     assert cli.main(["generate", *MODEL, "--max-new-tokens", "12", "日本"]) == 0
     out, err = capsys.readouterr()

@@ -132,6 +132,13 @@ def test_old_spellings_with_a_bom_and_crlf_load_the_same(tmp_path, encoding):
     assert models.load(folder).config == tiny("llama").config
 
 
+def test_rope_scaling_added_to_a_new_file_keeps_its_base(tmp_path):
+    folder = edited_copy("llama", tmp_path, rope_scaling={"type": "linear", "factor": 2})
+    config = models.load(folder).config
+    assert config.rope_base == 5000
+    assert dict(config.rope_scaling) == {"rope_type": "linear", "factor": 2}
+
+
 def test_windows_come_from_either_spelling(tmp_path):
     old = edited_copy("qwen2", tmp_path / "old", drop=["layer_types"])
     off = edited_copy("qwen2", tmp_path / "off", drop=["layer_types"], use_sliding_window=False)

@@ -21,7 +21,7 @@ HELLO = [{"role": "user", "content": "hello"}]
 def assert_equals_transformers(tokenizer, expected):
     assert [tokenizer.encode(text) for text in expected["texts"]] == expected["ids"]
     assert [tokenizer.decode(ids) for ids in expected["ids"]] == expected["decoded"]
-    assert tokenizer.chat(expected["messages"]) == expected["chat"]
+    assert tokenizer.chat(iter(expected["messages"])) == expected["chat"]
 
 
 def with_template(tmp_path, template):
