@@ -83,6 +83,7 @@ def test_shell_commands(words, monkeypatch):
 def test_the_worked_example_builds_and_passes_its_tests(tmp_path):
     def run(*command):
         environment = os.environ | {"JAXKERNELS_CPU_ISA": "baseline", "JAX_PLATFORMS": "cpu"}
+        environment["PYTHONPATH"] = os.pathsep.join([str(tmp_path), *sys.path])
         subprocess.run(command, cwd=tmp_path, env=environment, check=True)
 
     for name in ("cmake", "jaxkernels", "tests", "xla_ffi"):
@@ -98,7 +99,11 @@ def test_the_worked_example_builds_and_passes_its_tests(tmp_path):
     options["CMAKE_LIBRARY_OUTPUT_DIRECTORY"] = tmp_path / "jaxkernels"
     run("cmake", "-B", "build", *(f"-D{name}={value}" for name, value in options.items()))
     run("cmake", "--build", "build", "--target", "_cpu_baseline", "-j", "2")
-    run(sys.executable, "-m", "pytest", "-q", "--ignore", "tests/models", "-k", "quick_gelu")
+    tests = (
+        f"tests/test_{name}.py" for name in ("quick_gelu", "transformations", "types_and_shapes")
+    )
+    # Without -S, an editable install would send the imports back to this checkout.
+    run(sys.executable, "-S", "-m", "pytest", "-q", *tests, "-k", "quick_gelu")
     if shutil.which("nvcc"):
         flags = "-std=c++17", "-arch=sm_80", "--expt-relaxed-constexpr", "-Ixla_ffi"
         run("nvcc", *flags, "-c", "xla_ffi/ops/quick_gelu/gpu.cu")
