@@ -1,5 +1,6 @@
 """The rules on types, shapes and errors that every op follows."""
 
+import dataclasses
 import re
 from functools import partial
 
@@ -9,8 +10,9 @@ import numpy as np
 import pytest
 
 import jaxkernels as jk
-from tests.support import assert_same_bits, f64, normal
-from tests.test_transformations import CASES, SMOOTH, TOKENS, assert_close, gradient, over
+from jaxkernels._core.backends import BACKENDS
+from tests.support import assert_rows_close, assert_same_bits, f64, normal
+from tests.test_transformations import CASES, SMOOTH, TOKENS, assert_close, loss, over
 
 BY_NAME = {case.name: case for case in CASES}
 
@@ -75,9 +77,11 @@ def test_float64_runs_the_reference_in_float64(case, rng):
 
 @over(CASES)
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.filterwarnings("ignore:jaxkernels is using plain")
-def test_float32_products_never_become_tf32(case, platform, rng):
-    function = gradient(case) if case in SMOOTH else case.function
+def test_float32_products_never_become_tf32(case, platform, rng, monkeypatch):
+    monkeypatch.setitem(BACKENDS, "cuda", dataclasses.replace(BACKENDS["cpu"], name="cuda"))
+    function = (
+        jax.value_and_grad(loss(case), case.differentiable) if case in SMOOTH else case.function
+    )
     with jax.default_matmul_precision("default"):
         traced = jax.jit(function).trace(*case.arguments(rng, TOKENS))
         program = traced.lower(lowering_platforms=(platform,)).as_text()
@@ -140,7 +144,7 @@ def test_weights_and_tables_may_have_another_type_than_the_activations(dtype, rn
         pairs = zip(case.arguments(rng, TOKENS), case.token_axes, strict=True)
         args = [converted(x, "float32", other if axis is None else dtype) for x, axis in pairs]
         wide = converted(args, jnp.dtype(other), "float32")
-        assert_close(case, case.function(*args), case.function(*wide))
+        jax.tree.map(assert_rows_close, case.function(*args), case.function(*wide))
 
 
 def test_fp8_results_and_quantised_weights_pass_no_gradient(rng):
