@@ -93,7 +93,7 @@ def test_native_keeps_the_kernel_over_mapped_weights_tables_and_caches(case, rng
     draws = [case.arguments(rng, TOKENS) for _ in range(2)]
     native = partial(case.function, implementation="native")
     compiled = compile_for(jax.vmap(native), *stack(draws))
-    assert bool(kernels(compiled)) == case.has_kernel
+    assert kernels(compiled) == kernels(compile_for(native, *draws[0]))
     assert_close(case, compiled(*stack(draws)), stack([native(*draw) for draw in draws]))
 
 
