@@ -91,7 +91,7 @@ test-isas: $(VENV)/built
 SANITIZE ?= address,undefined,float-cast-overflow
 ISA ?= $(call ask,b.instruction_sets()[-1])
 comma := ,
-sanitized = build/$(subst $(comma),-,$(SANITIZE))
+sanitized = build/$(subst $(comma),+,$(SANITIZE))
 define run_sanitized
 	$(configure) -B $(sanitized) $(remote) -DJAXKERNELS_SANITIZE=$(SANITIZE)
 	$(BIN)/cmake --build $(sanitized) --target runner_$(ISA) -j $$(nproc)
@@ -99,7 +99,7 @@ define run_sanitized
 endef
 
 test-sanitized: proxy
-	$(run_sanitized) $(op_tests)
+	$(run_sanitized) tests/remote $(op_tests)
 
 # Five times as many random shapes.
 test-deep: proxy

@@ -123,7 +123,9 @@ def errors_of(calls):
             run(np.int32(index), arrays).block_until_ready()
             yield None
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            assert re.search(r"INVALID_ARGUMENT: .*jaxkernels \w+: ", str(error)), calls[index]
+            assert re.search(r"INVALID_ARGUMENT: .*jaxkernels \w+: ", str(error)), (
+                f"{error} from {calls[index]}"
+            )
             yield error
 
 

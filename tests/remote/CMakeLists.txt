@@ -16,7 +16,7 @@ if(JAXKERNELS_SANITIZE)
 endif()
 
 list(FILTER handler_sources EXCLUDE REGEX "/xla_call\\.cc$")
-add_library(server OBJECT runner.cc ${handler_sources})
+add_library(server OBJECT runner.cc faults.cc ${handler_sources})
 use_project_headers(server)
 target_compile_options(server PRIVATE -O1 ${flags})
 

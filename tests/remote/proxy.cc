@@ -25,11 +25,13 @@ class Runner {
   // Gives the runner's ops.
   std::vector<std::string> Start() {
     int to[2], from[2];
-    Require(!pipe2(to, O_CLOEXEC) && !pipe2(from, O_CLOEXEC), "cannot make a pipe");
+    log_ = std::tmpfile();
+    Require(log_ && !pipe2(to, O_CLOEXEC) && !pipe2(from, O_CLOEXEC), "cannot open files");
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, to[0], STDIN_FILENO);
     posix_spawn_file_actions_adddup2(&actions, from[1], STDOUT_FILENO);
+    posix_spawn_file_actions_adddup2(&actions, fileno(log_), STDERR_FILENO);
     const char* argv[] = {"sh", "-c", "exec $JAXKERNELS_RUNNER", nullptr};
     const int error =
         posix_spawnp(&process_, "sh", &actions, nullptr, const_cast<char**>(argv), environ);
@@ -42,10 +44,16 @@ class Runner {
     return ops;
   }
 
-  void Stop() {
+  // Gives the start of what it wrote to standard error.
+  std::string Stop() {
     std::fclose(wire.in), std::fclose(wire.out);
     wire = {};
     waitpid(process_, nullptr, 0);
+    std::string text(4000, '\0');
+    std::rewind(log_);
+    text.resize(std::fread(text.data(), 1, text.size(), log_));
+    std::fclose(log_);
+    return text;
   }
 
   Wire wire;
@@ -53,6 +61,7 @@ class Runner {
 
  private:
   pid_t process_ = 0;
+  std::FILE* log_ = nullptr;
 } runner;
 
 class Forwarder {
@@ -151,8 +160,7 @@ void Forward(const Call& call) {
     if (!runner.wire.in) runner.Start();
     Forwarder(call).Run();
   } catch (Closed) {
-    runner.Stop();
-    throw std::runtime_error("the runner died: see its standard error");
+    throw std::runtime_error("the runner died:\n" + runner.Stop());
   }
 }
 
@@ -160,7 +168,7 @@ const bool registered = [] {
   try {
     for (const std::string& op : runner.Start()) Handlers().emplace(op, Forward);
   } catch (Closed) {
-    runner.Stop();
+    std::fputs(runner.Stop().c_str(), stderr);
   }
   return true;
 }();
