@@ -3,6 +3,7 @@
 import datetime
 import functools
 import json
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -50,7 +51,10 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, without special tokens."""
-        tokens = [int(token) for token in ids]
+        try:
+            tokens = [operator.index(token) for token in ids]
+        except TypeError:
+            raise TypeError(f"decode: expected one list of token ids, got {ids!r:.60}") from None
         if not all(0 <= token < 2**32 for token in tokens):
             raise ValueError(f"decode: expected token ids, got {min(tokens)} to {max(tokens)}")
         return self._backend.decode(tokens, skip_special_tokens=True)

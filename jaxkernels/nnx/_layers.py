@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -43,7 +43,7 @@ class RMSNorm(nnx.RMSNorm):
 class RotaryEmbedding(nnx.Module):
     """A `rope_table`, and how to apply it. Make one, and pass it to every attention layer.
 
-    `rope_options` are those of `rope`: `interleaved`, `rotary_last`, `mrope_section` and so on.
+    The last five options are those of `rope`.
     """
 
     def __init__(
@@ -56,7 +56,11 @@ class RotaryEmbedding(nnx.Module):
         frequencies: Any = None,
         param_dtype: Dtype = jnp.float32,
         implementation: Implementation = None,
-        **rope_options: Any,
+        interleaved: bool = False,
+        rotary_last: bool = False,
+        inverse: bool = False,
+        mrope_section: Sequence[int] | None = None,
+        mrope_interleaved: bool = False,
     ):
         self.table = RopeTable(
             jk.rope_table(
@@ -70,9 +74,12 @@ class RotaryEmbedding(nnx.Module):
         )
         self.implementation = implementation
         # Static attributes must be hashable.
-        self.options: tuple[tuple[str, Any], ...] = tuple(
-            (name, tuple(value) if isinstance(value, list) else value)
-            for name, value in sorted(rope_options.items())
+        self.options: tuple[tuple[str, Any], ...] = (
+            ("interleaved", interleaved),
+            ("rotary_last", rotary_last),
+            ("inverse", inverse),
+            ("mrope_section", None if mrope_section is None else tuple(mrope_section)),
+            ("mrope_interleaved", mrope_interleaved),
         )
 
     def __call__(

@@ -127,6 +127,8 @@ def test_bad_input(tmp_path):
         tokenizer.encode("a\udcff")
     with pytest.raises(ValueError, match="expected token ids"):
         tokenizer.decode([-1])
+    with pytest.raises(TypeError, match="one list of token ids"):
+        tokenizer.decode([[70, 71]])
     (folder / "tokenizer.json").write_text("{}")
     with pytest.raises(ValueError, match="invalid tokenizer"):
         models.load_tokenizer(folder)
