@@ -12,8 +12,9 @@ inline constexpr int64_t kChunkCost = 1 << 15;
 
 inline int ThreadCount(const Device& device) { return device.pool ? device.pool->size() : 1; }
 
+using RangeFunction = void (*)(const void* body, int64_t begin, int64_t end);
 void RunChunks(const Device& device, int64_t count, int64_t item_cost, const void* body,
-               void (*run)(const void* body, int64_t begin, int64_t end));
+               RangeFunction run);
 
 // Calls body(begin, end) on disjoint ranges that cover [0, count), and returns when all are done.
 // Ranges cost at least kChunkCost, so small loops stay on the calling thread. The ranges depend on
