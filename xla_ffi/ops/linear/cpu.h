@@ -28,7 +28,7 @@ void StoreSums(const LinearArgs& args, int64_t token, int64_t row, const float* 
 template <typename Dot>
 JK_INLINE void Matvec(const Device& device, const LinearArgs& args, const Dot& dot) {
   constexpr int kRows = 16;
-  const int64_t cost = kRows * args.width * args.tokens / 2;
+  const int64_t cost = kRows * args.width * args.tokens;
   ParallelFor(device, CeilDiv(args.rows, kRows), cost, [&](int64_t begin, int64_t end) {
     for (int64_t first = begin * kRows; first < end * kRows; first += kRows) {
       const int count = Min<int64_t>(kRows, args.rows - first);

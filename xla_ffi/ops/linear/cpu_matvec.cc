@@ -1,5 +1,7 @@
 // Quantised weights times a few tokens, with each row read where it lies. For each group,
 //   w . x = scale * x_scale * (codes . x_codes) - (scale * zero + minimum) * sum(x).
+#include <algorithm>
+
 #include "ops/linear/cpu.h"
 #include "ops/linear/cpu_activations.h"
 
@@ -11,6 +13,36 @@ struct Activations {
   const float* scales;  // one for each of the weight's groups
   const float* sums;
 };
+
+constexpr int kStep = 8;  // runs
+
+#if defined(__AVX2__)
+// Plain 4-bit codes are read two runs to a vector, in which the low nibbles are the first halves of
+// both. In whole steps the activations are stored likewise.
+template <typename F>
+constexpr bool kPaired = F::kLowBits == 4 && F::kHighBits == 0 && F::kLevels == Levels::kLinear;
+
+// Lane i is the dot product of run i of a step. A lane's sum is packed into int16 while it has at
+// most 16 products, each at most 15 * 127.
+JK_INLINE RunFloats PairedDots(const uint8_t* codes, const int8_t* x) {
+  const auto widen = [](__m256i v) JK_LAMBDA { return _mm256_madd_epi16(v, _mm256_set1_epi16(1)); };
+  const auto join = [&](__m256i a, __m256i b) JK_LAMBDA { return widen(_mm256_packs_epi32(a, b)); };
+  const auto pair = [&](int i) JK_LAMBDA {
+    const RunUints w = Read<RunUints>(codes + i * kRun);
+    const int8_t* both = x + 2 * i * kRun;
+    return widen(
+        _mm256_add_epi16(__m256i(PairProducts(w & 0x0f0f0f0f, Read<RunUints>(both))),
+                         __m256i(PairProducts(w >> 4 & 0x0f0f0f0f, Read<RunUints>(both + kRun)))));
+  };
+  const __m256i even_then_odd = join(join(pair(0), pair(1)), join(pair(2), pair(3)));
+  return _mm256_cvtepi32_ps(
+      _mm256_permutevar8x32_epi32(even_then_odd, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}
+#else
+template <typename F>
+constexpr bool kPaired = false;
+RunFloats PairedDots(const uint8_t*, const int8_t*);
+#endif
 
 // Adds one run's products to `sum`. `scales` are those of its groups, times the activations'.
 template <typename F>
@@ -31,7 +63,7 @@ JK_INLINE RunFloats AddRun(RunFloats sum, const QuantizedMatrix& matrix, int64_t
 
 template <typename F>
 JK_INLINE float Dot(const QuantizedMatrix& matrix, int64_t row, const Activations& x) {
-  constexpr int kStep = 8, kStepGroups = kStep * F::kRunGroups;  // in runs
+  constexpr int kStepGroups = kStep * F::kRunGroups;
   constexpr bool kHasOffset = F::kZero != 0 || F::kHasMinimum;
   const int64_t first = row * matrix.runs;
   RunFloats sums[4] = {}, offsets{};
@@ -51,6 +83,11 @@ JK_INLINE float Dot(const QuantizedMatrix& matrix, int64_t row, const Activation
       const RunFloats offset = F::kHasMinimum ? w.minimum : w.scale * float{F::kZero};
       if (kHasOffset) offsets += offset * Read<RunFloats>(x.sums + group);
     }
+    if constexpr (kPaired<F>) {
+      const uint8_t* codes = matrix.codes + (first + run) * F::kLowBytes;
+      sums[0] += PairedDots(codes, x.codes + run * kRun) * Read<RunFloats>(scales);
+      continue;
+    }
     asm("" : "+m"(scales));  // A broadcast from memory is free; one from a register is not.
 #pragma GCC unroll 8
     for (int i = 0; i < kStep; ++i) {
@@ -58,7 +95,7 @@ JK_INLINE float Dot(const QuantizedMatrix& matrix, int64_t row, const Activation
                               scales + i * F::kRunGroups);
     }
   }
-  RunFloats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]) - offsets;
+  RunFloats sum = (kPaired<F> ? sums[0] : (sums[0] + sums[1]) + (sums[2] + sums[3])) - offsets;
   float total = 0;
   if constexpr (F::kBlockRuns == 1) {
     for (; run < matrix.runs; ++run) {
@@ -76,7 +113,7 @@ JK_INLINE float Dot(const QuantizedMatrix& matrix, int64_t row, const Activation
 }
 
 template <int kGroup>
-__attribute__((noinline)) Activations Round(const LinearArgs& args) {
+__attribute__((noinline)) Activations Round(const LinearArgs& args, bool paired) {
   constexpr int kRunGroups = kRun / kGroup;
   const int64_t runs = args.tokens * args.quantized.runs, groups = runs * kRunGroups;
   int8_t* codes = args.Scratch<int8_t>(runs * kRun + 2 * groups * sizeof(float));
@@ -85,6 +122,13 @@ __attribute__((noinline)) Activations Round(const LinearArgs& args) {
     const RunScale rounded = RoundRun<kGroup>(args.x, run * kRun, codes + run * kRun);
     for (int i = 0; i < kRunGroups; ++i) {
       scales[run * kRunGroups + i] = rounded.scale, sums[run * kRunGroups + i] = rounded.sums[i];
+    }
+  }
+  for (int token = 0; paired && token < args.tokens; ++token) {
+    int8_t* row = codes + token * args.width;
+    for (int64_t run = 0; run < args.quantized.runs / kStep * kStep; run += 2) {
+      int8_t* middle = row + (run + 1) * kRun;
+      std::swap_ranges(middle - kRun / 2, middle, middle);
     }
   }
   return {codes, scales, sums};
@@ -96,7 +140,7 @@ void QuantizedMatvec(const Device& device, const LinearArgs& args) {
   VisitFormat(args.quantized.qtype, [&](auto format) {
     using F = decltype(format);
     const QuantizedMatrix matrix = args.quantized;
-    const Activations x = Round<F::kGroup>(args);
+    const Activations x = Round<F::kGroup>(args, kPaired<F>);
     Matvec(device, args, [=](int token, int64_t row) JK_LAMBDA {
       const int64_t run = token * matrix.runs, group = run * F::kRunGroups;
       return Dot<F>(matrix, row, {x.codes + run * kRun, x.scales + group, x.sums + group});
