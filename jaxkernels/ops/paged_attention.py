@@ -24,7 +24,7 @@ def _scratch(
     sequences = max(math.prod(block_tables.shape[:-1]), 1)
     capacity = max(block_tables.shape[-1] * cache.page_size, 1)
     if backend == "cpu":
-        pieces = min(_CPU_PIECES // (sequences * cache.num_kv_heads), capacity // 512)
+        pieces = min(_CPU_PIECES // (sequences * cache.num_kv_heads), capacity // 128)
         size = sequences * heads * pieces * (shared.cpu_padded_dim(head_dim) + 2)
         partials = {"partials": shared.floats(size)} if pieces > 1 else {}
         return {"scratch": shared.cpu_scratch(head_dim), **partials}

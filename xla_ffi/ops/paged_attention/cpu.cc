@@ -10,7 +10,7 @@ namespace cpu {
 namespace {
 
 constexpr int kDecodeKeys = 32;  // a tile of float32 keys stays in L1
-constexpr int kMinPieceKeys = 512;
+constexpr int kMinPieceKeys = 128;
 
 class Decode {
  public:
@@ -23,12 +23,17 @@ class Decode {
     const int64_t per_sequence = int64_t{args_.cache.heads} * max_pieces_;
     int64_t keys = 0;
     for (int s = 0; s < args_.AllSequences(); ++s) keys += Keys(args_.Describe(s));
-    RunTasks(device, args_, args_.AllSequences() * per_sequence, keys * args_.heads * dim_ / 2,
+    RunTasks(device, args_, args_.AllSequences() * per_sequence, 2 * keys * args_.heads * dim_,
              [&](int64_t task, Arena arena) {
                const int kv_heads = args_.cache.heads, own = task % per_sequence;
                RunPiece(task / per_sequence, own % kv_heads, own / kv_heads, arena);
              });
-    for (int s = 0; s < args_.AllSequences(); ++s) Merge(s);
+    const int64_t rows = int64_t{args_.AllSequences()} * args_.heads;
+    if (max_pieces_ == 1 || rows == 0) return;
+    const int64_t pieces = Min<int64_t>(keys / args_.AllSequences() / kMinPieceKeys, max_pieces_);
+    ParallelFor(device, rows, 4 * pieces * dim_, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) Merge(row / args_.heads, row % args_.heads);
+    });
   }
 
  private:
@@ -122,24 +127,23 @@ class Decode {
     total += Sum(sum);
   }
 
-  void Merge(int s) const {
+  // The sum is made in the first piece.
+  void Merge(int s, int head) const {
     const Sequence sequence = args_.Describe(s);
     const int pieces = Pieces(sequence);
-    for (int head = 0; pieces > 1 && head < args_.heads; ++head) {
-      float peak = -Infinity(), total = 0;
-      for (int piece = 0; piece < pieces; ++piece) peak = Max(peak, Partial(s, head, piece)[dim_]);
-      float* sum = args_.scratch;
-      std::fill_n(sum, dim_, 0.0f);
-      for (int piece = 0; piece < pieces; ++piece) {
-        const float* partial = Partial(s, head, piece);
-        const float weight = std::exp(partial[dim_] - Base(Splat(peak))[0]);
-        total += weight * partial[dim_ + 1];
-        for (int d = 0; d < dim_; d += kLanes) {
-          Store(sum + d, Load(sum + d) + weight * Load(partial + d));
-        }
+    if (pieces == 1) return;
+    float peak = -Infinity(), total = 0;
+    for (int piece = 0; piece < pieces; ++piece) peak = Max(peak, Partial(s, head, piece)[dim_]);
+    float* sum = Partial(s, head, 0);
+    for (int piece = 0; piece < pieces; ++piece) {
+      const float* partial = Partial(s, head, piece);
+      const float weight = std::exp(partial[dim_] - Base(Splat(peak))[0]);
+      total += weight * partial[dim_ + 1];
+      for (int d = 0; d < dim_; d += kLanes) {
+        Store(sum + d, (piece > 0 ? Load(sum + d) : Floats{}) + weight * Load(partial + d));
       }
-      FinishRow(args_, int64_t{sequence.first_token} * args_.heads + head, sum, peak, total);
     }
+    FinishRow(args_, int64_t{sequence.first_token} * args_.heads + head, sum, peak, total);
   }
 
   const AttentionArgs& args_;

@@ -60,10 +60,10 @@ inline void RequireArenas(const AttentionArgs& args) {
 template <typename Body>
 void RunTasks(const Device& device, const AttentionArgs& args, int64_t tasks, int64_t cost,
               Body body) {
-  const int64_t workers = Min(Min<int64_t>(ThreadCount(device), args.scratch_rows), tasks);
-  if (workers == 0) return;
+  const int64_t most = Min<int64_t>(ThreadCount(device), args.scratch_rows);
+  const int64_t workers = Min(Min(most, tasks), Max<int64_t>(cost / kChunkCost, 1));
   std::atomic<int64_t> next{0};
-  ParallelFor(device, workers, cost / workers, [&](int64_t worker, int64_t) {
+  ParallelFor(device, workers, kChunkCost, [&](int64_t worker, int64_t) {
     for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < tasks;) {
       body(task, Arena(args.scratch + worker * args.scratch_floats));
     }
