@@ -4,16 +4,23 @@
 #include <cmath>
 
 #include "cpu/math.h"
+#include "cpu/two.h"
 
 namespace jk::cpu {
 
 template <typename T>
 JK_INLINE float InverseRms(const T* x, int64_t width, float eps) {
-  const float squares = SumVectors(width, [&](int64_t i, auto count) JK_LAMBDA {
-    const Floats v = Load(x + i, count);
-    return v * v;
+  Floats a{}, b{}, c{}, d{};
+  int64_t done = 0;
+  for (; done + 4 * kLanes <= width; done += 4 * kLanes) {
+    const Two u = LoadTwo(x + done), v = LoadTwo(x + done + 2 * kLanes);
+    a += u.a * u.a, b += u.b * u.b, c += v.a * v.a, d += v.b * v.b;
+  }
+  ForVectors(width - done, [&](int64_t i, auto count) JK_LAMBDA {
+    const Floats v = Load(x + done + i, count);
+    a += v * v;
   });
-  return 1.0f / std::sqrt(squares / width + eps);
+  return 1.0f / std::sqrt(Sum((a + b) + (c + d)) / width + eps);
 }
 
 // weight + offset, or 1 without a weight.

@@ -90,4 +90,15 @@ void Turn::Weight(AnyFloats weight, float offset) {
   });
 }
 
+EvenOddTurn::EvenOddTurn(const Turn& turn) : pairs_(turn.pairs_), adjacent_(turn.gap_ == 1) {
+  const auto split = [](const float* from) JK_LAMBDA {
+    const Floats a = Load(from), b = Load(from + kLanes);
+    return Two{Pick(a, b, 2 * LaneIds()), Pick(a, b, 2 * LaneIds() + 1)};
+  };
+  for (int i = 0; i < 2 * pairs_; i += kStep) {
+    const int at = adjacent_ || i < pairs_ ? i : i - pairs_ + Turn::kPairs;
+    own_[i / kStep] = split(turn.own_ + at), other_[i / kStep] = split(turn.other_ + at);
+  }
+}
+
 }  // namespace jk::cpu

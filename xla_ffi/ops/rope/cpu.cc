@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <optional>
 
 #include "common/sum_partials.h"
 #include "cpu/norm.h"
@@ -70,6 +71,11 @@ void ForwardHeads(const RopeArgs& args, const HeadGroup& group, int64_t row, con
     heads = sum;
   }
 
+  std::optional<EvenOddTurn> even_odd;
+  if (std::is_same_v<T, BFloat16> && group.rotate && EvenOddTurn::Fits(turn, width)) {
+    even_odd.emplace(turn);
+  }
+
   float inverse_rms[kBatch];
   for (int h = 0; h < group.heads; ++h) {
     const T* x = heads + int64_t{h} * width;
@@ -92,6 +98,15 @@ void ForwardHeads(const RopeArgs& args, const HeadGroup& group, int64_t row, con
     }
 
     const float r = kNormalize ? inverse_rms[h % kBatch] : 1.0f;
+    if (std::is_same_v<T, BFloat16> && even_odd && out) {
+      const auto load = [&](size_t i) JK_LAMBDA {
+        __builtin_prefetch(x + i + kPrefetchBytes / sizeof(T));
+        return LoadTwo(x + i);
+      };
+      even_odd->Apply(load,
+                      [&](size_t i, Two v) JK_LAMBDA { StoreTwo(out + i, {v.a * r, v.b * r}); });
+      continue;
+    }
     const auto pass = [&](Floats v, int i, auto count) JK_LAMBDA {
       return kNormalize ? v * Gain(weight, weight_offset, i, count) : v;
     };

@@ -1,5 +1,6 @@
 #include "cpu/math.h"
 #include "cpu/threads.h"
+#include "cpu/two.h"
 #include "ops/swiglu/swiglu.h"
 
 namespace jk {
@@ -20,32 +21,6 @@ JK_INLINE Floats OnePlusExpOfMinus(Floats x) {
   power = power * f + 2.4022120e-1f;
   power = power * f + 6.9314697e-1f;
   return (power * f + 1.0000001f) * Floats(Uints(shifted) << 23) + 1.0f;
-}
-
-// The op is elementwise, so two vectors may hold their elements in any order. For bfloat16, the
-// even ones and the odd ones come apart and go together with no shuffle.
-struct Two {
-  Floats a, b;
-};
-
-template <typename T>
-JK_INLINE Two LoadTwo(const T* from) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    const Uints bits = Uints(Load(reinterpret_cast<const float*>(from)));
-    return {Floats(bits << 16), Floats(bits & 0xffff0000)};
-  } else {
-    return {Load(from), Load(from + kLanes)};
-  }
-}
-
-template <typename T>
-JK_INLINE void StoreTwo(T* to, Two v) {
-  if constexpr (std::is_same_v<T, BFloat16>) {
-    Store(reinterpret_cast<float*>(to),
-          Floats(RoundHighHalf(v.a) >> 16 | (RoundHighHalf(v.b) & 0xffff0000)));
-  } else {
-    Store(to, v.a), Store(to + kLanes, v.b);
-  }
 }
 
 template <typename T>
