@@ -18,10 +18,10 @@ configure = PATH="$(abspath $(BIN)):$$PATH" cmake -S . -G Ninja -DCMAKE_BUILD_TY
   -DPython_EXECUTABLE=$(abspath $(BIN))/python
 
 pytest = $(BIN)/python -m pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
-# Runs that differ only in their kernels share XLA's compiled programs.
+# Runs that differ only in their kernels share XLA's programs, which need not be fast.
 cached = JAX_PLATFORMS=cpu JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/programs \
-  JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0
-fuzz_tests = tests/test_handlers.py tests/test_hostile_values.py tests/test_odd_shapes.py
+  JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 JAX_DISABLE_MOST_OPTIMIZATIONS=1
+fuzz_tests = tests/test_odd_shapes.py tests/test_handlers.py tests/test_hostile_values.py
 # The tests of kernels, without those of the Python around them.
 ops := $(notdir $(wildcard xla_ffi/ops/*)) conversions dsv4 embedding write_kv
 op_tests = $(wildcard $(ops:%=tests/test_%.py)) $(fuzz_tests)

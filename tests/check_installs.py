@@ -51,7 +51,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         os.environ.pop("PYTHONPATH", None)
-        os.environ |= {"TMPDIR": folder, "PIP_NO_CACHE_DIR": "1"}
+        os.environ["TMPDIR"] = folder
         if shutil.which("ccache"):
             os.environ |= {f"CMAKE_{kind}_COMPILER_LAUNCHER": "ccache" for kind in ("CXX", "CUDA")}
             os.environ["CCACHE_BASEDIR"] = folder
