@@ -29,6 +29,22 @@ JK_INLINE float Sum(Floats v) {
   return Reduce(v, [](Floats a, Floats b) JK_LAMBDA { return a + b; });
 }
 
+// Lane i of the result is the sum of the lanes of sums[i].
+template <int kHalf = kLanes / 2>
+JK_INLINE Floats SumEach(Floats (&sums)[kLanes]) {
+  if constexpr (kHalf == 0) {
+    return sums[0];
+  } else {
+    const Ints upper = (LaneIds() & kHalf) != 0;
+#pragma GCC unroll 8
+    for (int i = 0; i < kHalf; ++i) {
+      const Floats a = sums[i], b = sums[i + kHalf];
+      sums[i] = (upper ? b : a) + Exchange<kHalf>(upper ? a : b);
+    }
+    return SumEach<kHalf / 2>(sums);
+  }
+}
+
 JK_INLINE float Largest(Floats v) {
   return Reduce(v, [](Floats a, Floats b) JK_LAMBDA { return Larger(a, b); });
 }
@@ -79,6 +95,13 @@ JK_INLINE Floats Exp(Floats x) {
   series = series * r + 0.5f;
   series = series * r + 1.0f;
   return (series * r + 1.0f) * Floats(Uints(shifted) << 23);
+}
+
+JK_INLINE Floats Tanh(Floats x) {
+  const Floats square = x * x;
+  Floats series = square * (62.0f / 2835) - 17.0f / 315;
+  series = (series * square + 2.0f / 15) * square - 1.0f / 3;
+  return square < 0.09f ? x + x * square * series : 1.0f - 2.0f / (Exp(x + x) + 1.0f);
 }
 
 }  // namespace jk::cpu

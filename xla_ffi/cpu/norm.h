@@ -8,8 +8,9 @@
 
 namespace jk::cpu {
 
+// The lanes add up to the sum of the squares.
 template <typename T>
-JK_INLINE float InverseRms(const T* x, int64_t width, float eps) {
+JK_INLINE Floats Squares(const T* x, int64_t width) {
   Floats a{}, b{}, c{}, d{};
   int64_t done = 0;
   for (; done + 4 * kLanes <= width; done += 4 * kLanes) {
@@ -20,7 +21,24 @@ JK_INLINE float InverseRms(const T* x, int64_t width, float eps) {
     const Floats v = Load(x + done + i, count);
     a += v * v;
   });
-  return 1.0f / std::sqrt(Sum((a + b) + (c + d)) / width + eps);
+  return (a + b) + (c + d);
+}
+
+template <typename T>
+JK_INLINE float InverseRms(const T* x, int64_t width, float eps) {
+  return 1.0f / std::sqrt(Sum(Squares(x, width)) / width + eps);
+}
+
+// The same for up to kLanes short rows, one to a lane, which share a square root and a division.
+template <typename T>
+JK_INLINE void InverseRmsOfEach(const T* x, int rows, int width, float eps, float (&to)[kLanes]) {
+  Floats squares[kLanes];
+  for (int i = 0; i < kLanes; ++i) {
+    squares[i] = i < rows ? Squares(x + int64_t{i} * width, width) : Floats{};
+  }
+  Store(to, SumEach(squares) / static_cast<float>(width) + eps);
+#pragma GCC unroll 1  // so that it is vectorised
+  for (float& value : to) value = 1.0f / std::sqrt(value);
 }
 
 // weight + offset, or 1 without a weight.

@@ -78,9 +78,10 @@ Turn::Turn(const Rotation& rotation, int64_t token, int first) {
   });
 }
 
-void Turn::Weight(AnyFloats weight, float offset) {
+Turn::Turn(const Turn& turn, AnyFloats weight, float offset)
+    : pairs_(turn.pairs_), start_(turn.start_), gap_(turn.gap_) {
   const auto scale = [&](int i, Floats own, Floats partner) JK_LAMBDA {
-    Store(own_ + i, Load(own_ + i) * own), Store(other_ + i, Load(other_ + i) * partner);
+    Store(own_ + i, Load(turn.own_ + i) * own), Store(other_ + i, Load(turn.other_ + i) * partner);
   };
   ForVectors(gap_ == 1 ? 2 * pairs_ : pairs_, [&](int i, auto count) JK_LAMBDA {
     const Floats x = Load(weight, start_ + i, count) + offset;
@@ -90,15 +91,18 @@ void Turn::Weight(AnyFloats weight, float offset) {
   });
 }
 
-EvenOddTurn::EvenOddTurn(const Turn& turn) : pairs_(turn.pairs_), adjacent_(turn.gap_ == 1) {
+bool EvenOddTurn::Assign(const Turn& turn, int head_dim) {
+  pairs_ = turn.pairs_, adjacent_ = turn.gap_ == 1;
+  if (2 * pairs_ != head_dim || (adjacent_ ? head_dim : pairs_) % kStep != 0) return false;
   const auto split = [](const float* from) JK_LAMBDA {
     const Floats a = Load(from), b = Load(from + kLanes);
     return Two{Pick(a, b, 2 * LaneIds()), Pick(a, b, 2 * LaneIds() + 1)};
   };
-  for (int i = 0; i < 2 * pairs_; i += kStep) {
-    const int at = adjacent_ || i < pairs_ ? i : i - pairs_ + Turn::kPairs;
-    own_[i / kStep] = split(turn.own_ + at), other_[i / kStep] = split(turn.other_ + at);
+  for (int i = 0; i < head_dim / kStep; ++i) {
+    const int at = adjacent_ ? i * kStep : i / 2 * kStep + i % 2 * Turn::kPairs;
+    factors_[i] = {split(turn.own_ + at), split(turn.other_ + at)};
   }
+  return true;
 }
 
 }  // namespace jk::cpu

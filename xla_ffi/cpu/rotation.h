@@ -14,8 +14,8 @@ class Turn {
   // The pairs from `first` on.
   Turn(const Rotation& rotation, int64_t token, int first);
 
-  // Scales each element by weight + offset before it is turned.
-  void Weight(AnyFloats weight, float offset);
+  // `turn`, with each element scaled by weight + offset first.
+  Turn(const Turn& turn, AnyFloats weight, float offset);
 
   // Calls store(i, rotated, count) for the vectors of these pairs, reading load(i, count), where i
   // is a place in the head.
@@ -45,38 +45,38 @@ class Turn {
 // A Turn of whole bfloat16 heads, with its factors in the order of LoadTwo.
 class EvenOddTurn {
  public:
-  static bool Fits(const Turn& turn, int head_dim) {
-    return 2 * turn.pairs_ == head_dim && turn.pairs_ % (turn.gap_ == 1 ? kLanes : 2 * kLanes) == 0;
-  }
-
-  explicit EvenOddTurn(const Turn& turn);
+  // Takes on `turn`, unless that is only part of a head or would end within a Two.
+  bool Assign(const Turn& turn, int head_dim);
 
   // Calls store(i, rotated) for each Two of the head, reading load(i).
   template <typename Loader, typename Storer>
   JK_INLINE void Apply(Loader&& load, Storer&& store) const {
-    const auto turned = [&](unsigned i, Two x, Two partner) JK_LAMBDA {
-      const Two &own = own_[i / kStep], &other = other_[i / kStep];
-      return Two{x.a * own.a + partner.a * other.a, x.b * own.b + partner.b * other.b};
+    const auto turned = [](const Factors& by, Two x, Two partner) JK_LAMBDA {
+      return Two{x.a * by.own.a + partner.a * by.other.a, x.b * by.own.b + partner.b * by.other.b};
     };
-    const unsigned pairs = pairs_;
+    const int64_t pairs = pairs_;
+    const Factors* factors = factors_;
     if (adjacent_) {
-      for (unsigned i = 0; i < 2 * pairs; i += kStep) {
+      for (int64_t i = 0; i < 2 * pairs; i += kStep) {
         const Two x = load(i);
-        store(i, turned(i, x, {x.b, x.a}));
+        store(i, turned(*factors++, x, {x.b, x.a}));
       }
     } else {
-      for (unsigned i = 0; i < pairs; i += kStep) {
+      for (int64_t i = 0; i < pairs; i += kStep, factors += 2) {
         const Two x = load(i), y = load(pairs + i);
-        store(i, turned(i, x, y)), store(pairs + i, turned(pairs + i, y, x));
+        store(i, turned(factors[0], x, y)), store(pairs + i, turned(factors[1], y, x));
       }
     }
   }
 
  private:
-  static constexpr unsigned kStep = 2 * kLanes;
-  int pairs_;
-  bool adjacent_;
-  Two own_[Turn::kPairs / kLanes], other_[Turn::kPairs / kLanes];
+  static constexpr int kStep = 2 * kLanes;
+  struct Factors {
+    Two own, other;
+  };
+  int pairs_ = 0;
+  bool adjacent_ = false;
+  Factors factors_[2 * Turn::kPairs / kStep];  // in the order of use
 };
 
 }  // namespace jk::cpu

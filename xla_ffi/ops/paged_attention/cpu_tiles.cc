@@ -38,22 +38,6 @@ constexpr Patch kPatchesOfHeight[] = {MultiplyPatch<kRows, 1>, MultiplyPatch<kRo
 constexpr const Patch* kPatches[] = {kPatchesOfHeight<1>, kPatchesOfHeight<2>, kPatchesOfHeight<3>,
                                      kPatchesOfHeight<4>};
 
-// Lane i of the result is the sum of the lanes of sums[i].
-template <int kHalf = kLanes / 2>
-JK_INLINE Floats SumEach(Floats (&sums)[kLanes]) {
-  if constexpr (kHalf == 0) {
-    return sums[0];
-  } else {
-    const Ints upper = (LaneIds() & kHalf) != 0;
-#pragma GCC unroll 8
-    for (int i = 0; i < kHalf; ++i) {
-      const Floats a = sums[i], b = sums[i + kHalf];
-      sums[i] = (upper ? b : a) + Exchange<kHalf>(upper ? a : b);
-    }
-    return SumEach<kHalf / 2>(sums);
-  }
-}
-
 template <typename Visitor>
 void VisitStored(DType dtype, Visitor visit) {
   if (dtype == DType::kFp8) return visit(Fp8{});

@@ -100,13 +100,6 @@ void ReadKeys(const AttentionArgs& args, const PagedArray& array, const QueryBlo
 void ReadValueColumns(const AttentionArgs& args, const QueryBlock& block, int first_key, int keys,
                       Matrix to);
 
-JK_INLINE Floats Tanh(Floats x) {
-  const Floats square = x * x;
-  Floats series = square * (62.0f / 2835) - 17.0f / 315;
-  series = (series * square + 2.0f / 15) * square - 1.0f / 3;
-  return square < 0.09f ? x + x * square * series : 1.0f - 2.0f / (Exp(x + x) + 1.0f);
-}
-
 // What is subtracted from scores. A row that has seen nothing must not give -inf - -inf.
 JK_INLINE Floats Base(Floats peak) { return peak == -Infinity() ? 0.0f : peak; }
 

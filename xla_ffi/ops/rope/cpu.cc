@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <optional>
 
 #include "common/sum_partials.h"
 #include "cpu/norm.h"
@@ -14,8 +13,6 @@ using namespace cpu;
 
 // How far reads run ahead of writes.
 constexpr int kPrefetchBytes = 2048;
-// Heads whose norms are found together, so that their square roots overlap.
-constexpr int kBatch = 8;
 
 // Stores in a cache that is FP8 or split, after rounding as a plain store would.
 template <typename T>
@@ -71,18 +68,14 @@ void ForwardHeads(const RopeArgs& args, const HeadGroup& group, int64_t row, con
     heads = sum;
   }
 
-  std::optional<EvenOddTurn> even_odd;
-  if (std::is_same_v<T, BFloat16> && group.rotate && EvenOddTurn::Fits(turn, width)) {
-    even_odd.emplace(turn);
-  }
+  EvenOddTurn even_odd;
+  const bool in_twos = std::is_same_v<T, BFloat16> && group.rotate && even_odd.Assign(turn, width);
 
-  float inverse_rms[kBatch];
+  float inverse_rms[kLanes];
   for (int h = 0; h < group.heads; ++h) {
     const T* x = heads + int64_t{h} * width;
-    if (kNormalize && h % kBatch == 0) {
-      for (int i = 0; i < Min(kBatch, group.heads - h); ++i) {
-        inverse_rms[i] = InverseRms(x + int64_t{i} * width, width, args.eps);
-      }
+    if (kNormalize && h % kLanes == 0) {
+      InverseRmsOfEach(x, group.heads - h, width, args.eps, inverse_rms);
     }
     T* out = nullptr;
     int cache_head = 0;
@@ -97,14 +90,14 @@ void ForwardHeads(const RopeArgs& args, const HeadGroup& group, int64_t row, con
       }
     }
 
-    const float r = kNormalize ? inverse_rms[h % kBatch] : 1.0f;
-    if (std::is_same_v<T, BFloat16> && even_odd && out) {
-      const auto load = [&](size_t i) JK_LAMBDA {
+    const float r = kNormalize ? inverse_rms[h % kLanes] : 1.0f;
+    if (in_twos && out) {
+      const auto load = [&](int64_t i) JK_LAMBDA {
         __builtin_prefetch(x + i + kPrefetchBytes / sizeof(T));
         return LoadTwo(x + i);
       };
-      even_odd->Apply(load,
-                      [&](size_t i, Two v) JK_LAMBDA { StoreTwo(out + i, {v.a * r, v.b * r}); });
+      even_odd.Apply(load,
+                     [&](int64_t i, Two v) JK_LAMBDA { StoreTwo(out + i, {v.a * r, v.b * r}); });
       continue;
     }
     const auto pass = [&](Floats v, int i, auto count) JK_LAMBDA {
@@ -136,8 +129,7 @@ void ForwardRow(const RopeArgs& args, int64_t row) {
       } else if (!group.weight) {
         ForwardHeads<T, true>(args, group, row, turn, first);
       } else {
-        Turn weighted = turn;
-        weighted.Weight(group.weight, args.weight_offset);
+        const Turn weighted(turn, group.weight, args.weight_offset);
         ForwardHeads<T, true>(args, group, row, weighted, first);
       }
     }
