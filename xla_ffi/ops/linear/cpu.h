@@ -45,7 +45,8 @@ JK_INLINE void Matvec(const Device& device, const LinearArgs& args, const Dot& d
 
 // A panel is kPanelRows rows of the weight, transposed so that each row has a lane.
 inline constexpr int kPanelVectors = 2, kPanelRows = kPanelVectors * kLanes;
-inline constexpr int kBatchTokens = 288;  // The most that meet one packing of a panel.
+// The most tokens that meet one packing of a panel, and the fewest that pay for another.
+inline constexpr int kBatchTokens = 288, kFewTokens = 64;
 struct PanelColumn {
   Floats vectors[kPanelVectors];
   JK_INLINE Floats& operator[](int v) { return vectors[v]; }
@@ -79,7 +80,11 @@ void Matmul(const Device& device, const LinearArgs& args, const TiledKernel<Pane
     }
   });
 
-  const int64_t batches = CeilDiv(tiles, kMaxTiles), panels = CeilDiv(args.rows, kPanelRows);
+  // With few panels, smaller batches give every thread several tasks, so that they end together.
+  const int64_t panels = CeilDiv(args.rows, kPanelRows);
+  const int64_t wanted =
+      Min<int64_t>(CeilDiv(4 * ThreadCount(device), panels), args.tokens / kFewTokens);
+  const int64_t batches = Max(CeilDiv(tiles, kMaxTiles), wanted);
   const int64_t cost = kPanelRows * args.width * CeilDiv(args.tokens, batches) / 8;
   ParallelFor(device, batches * panels, cost, [&](int64_t begin, int64_t end) {
     Panel panel;
