@@ -166,7 +166,12 @@ class LlamaCpp:
         with tempfile.TemporaryDirectory() as folder:
             _write_gguf(model, path := Path(folder, "model.gguf"))
             self.llama = llama_cpp.Llama(
-                str(path), n_ctx=1024, n_threads=threads, n_threads_batch=threads, verbose=False
+                str(path),
+                n_ctx=1024,
+                n_threads=threads,
+                n_threads_batch=threads,
+                flash_attn=True,  # llama.cpp's own default, and the faster
+                verbose=False,
             )
 
     def prefill(self) -> None:

@@ -32,7 +32,8 @@ class Repeated:
         self.args, self.donate = list(args), donate
         if donate is not None:
             self.args[donate] = jax.tree.map(jnp.copy, args[donate])
-        jitted = jax.jit(function, donate_argnums=() if donate is None else donate)
+        donation = {} if donate is None else {"donate_argnums": donate, "keep_unused": True}
+        jitted = jax.jit(function, **donation)
         self.compiled = jitted.lower(*self.args).compile(compiler_options)
 
     def __call__(self) -> Any:

@@ -67,12 +67,19 @@ def test_growth_verdict(work, time, copy, memory, met):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "busy", "ceiling", "met"),
-    [(0.3, 4, "copy", True), (0.9, 4, "copy", False), (1, 1, None, True), (1, 2, None, False)],
+    ("against", "met"),
+    [
+        ({"ceiling": "copy", "ceiling_gains": [1, 2.5]}, True),
+        ({"ceiling": "copy", "ceiling_gains": [1, 4]}, False),
+        ({"busy": [1, 1]}, True),
+        ({"busy": [1, 2]}, False),
+        ({"llama_cpp": [1.1, 0.6]}, True),
+        ({"llama_cpp": [1.1, 0.4]}, False),
+        ({}, None),
+    ],
 )
-def test_cores_verdict(seconds, busy, ceiling, met):
-    speedup = cores.Speedup("row", [1, 4], [1, seconds], [1, busy], ceiling, [1, 3])
-    assert speedup.record()["met"] == met
+def test_cores_verdict(against, met):
+    assert cores.Speedup("row", [1, 4], [1, 0.5], **against).record()["met"] is met
 
 
 def test_a_large_case_must_repeat_the_small_one():
