@@ -41,7 +41,6 @@ JK_INLINE RunFloats PairedDots(const uint8_t* codes, const int8_t* x) {
 #else
 template <typename F>
 constexpr bool kPaired = false;
-RunFloats PairedDots(const uint8_t*, const int8_t*);
 #endif
 
 // Adds one run's products to `sum`. `scales` are those of its groups, times the activations'.
@@ -83,11 +82,13 @@ JK_INLINE float Dot(const QuantizedMatrix& matrix, int64_t row, const Activation
       const RunFloats offset = F::kHasMinimum ? w.minimum : w.scale * float{F::kZero};
       if (kHasOffset) offsets += offset * Read<RunFloats>(x.sums + group);
     }
+#if defined(__AVX2__)
     if constexpr (kPaired<F>) {
       const uint8_t* codes = matrix.codes + (first + run) * F::kLowBytes;
       sums[0] += PairedDots(codes, x.codes + run * kRun) * Read<RunFloats>(scales);
       continue;
     }
+#endif
     asm("" : "+m"(scales));  // A broadcast from memory is free; one from a register is not.
 #pragma GCC unroll 8
     for (int i = 0; i < kStep; ++i) {
