@@ -49,8 +49,13 @@ JK_INLINE Floats Gain(AnyFloats weight, float offset, int64_t i, Count count) {
 
 template <typename T>
 JK_INLINE void Add(const T* a, const T* b, T* sum, int64_t width) {
-  ForVectors(width, [&](int64_t i, auto count) JK_LAMBDA {
-    Store(sum + i, Load(a + i, count) + Load(b + i, count), count);
+  int64_t done = 0;
+  for (; done + 2 * kLanes <= width; done += 2 * kLanes) {
+    const Two u = LoadTwo(a + done), v = LoadTwo(b + done);
+    StoreTwo(sum + done, {u.a + v.a, u.b + v.b});
+  }
+  ForVectors(width - done, [&](int64_t i, auto count) JK_LAMBDA {
+    Store(sum + done + i, Load(a + done + i, count) + Load(b + done + i, count), count);
   });
 }
 

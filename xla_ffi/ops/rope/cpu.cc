@@ -11,8 +11,11 @@ namespace {
 
 using namespace cpu;
 
-// How far reads run ahead of writes.
-constexpr int kPrefetchBytes = 2048;
+// How many elements reads run ahead of writes. Norms are found for kLanes heads at once.
+template <typename T>
+JK_INLINE int64_t Ahead(const RopeArgs& args, const HeadGroup& group) {
+  return Max<int64_t>(2048 / sizeof(T), group.normalize ? int64_t{kLanes} * args.head_dim : 0);
+}
 
 // Stores in a cache that is FP8 or split, after rounding as a plain store would.
 template <typename T>
@@ -37,8 +40,9 @@ template <typename T, typename Passer, typename Storer>
 JK_INLINE void TurnHead(const RopeArgs& args, const HeadGroup& group, const Turn& turn, bool first,
                         const T* x, Passer&& pass, Storer&& store) {
   const int size = group.rotate ? args.rotation.size : 0;
+  const int64_t ahead = Ahead<T>(args, group);
   const auto load = [&](int i, auto count) JK_LAMBDA {
-    __builtin_prefetch(x + i + kPrefetchBytes / sizeof(T));
+    __builtin_prefetch(x + i + ahead);
     return Load(x + i, count);
   };
   if (size > 0) turn.Apply(load, store);
@@ -71,6 +75,7 @@ void ForwardHeads(const RopeArgs& args, const HeadGroup& group, int64_t row, con
   EvenOddTurn even_odd;
   const bool in_twos = std::is_same_v<T, BFloat16> && group.rotate && even_odd.Assign(turn, width);
 
+  const int64_t ahead = Ahead<T>(args, group);
   float inverse_rms[kLanes];
   for (int h = 0; h < group.heads; ++h) {
     const T* x = heads + int64_t{h} * width;
@@ -93,7 +98,7 @@ void ForwardHeads(const RopeArgs& args, const HeadGroup& group, int64_t row, con
     const float r = kNormalize ? inverse_rms[h % kLanes] : 1.0f;
     if (in_twos && out) {
       const auto load = [&](int64_t i) JK_LAMBDA {
-        __builtin_prefetch(x + i + kPrefetchBytes / sizeof(T));
+        __builtin_prefetch(x + i + ahead);
         return LoadTwo(x + i);
       };
       even_odd.Apply(load,
