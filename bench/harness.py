@@ -166,7 +166,9 @@ def _measure_call(row: Row) -> Result:
     del output
 
     result = Result(row.name, clock(ours), {}, timing.copy_seconds(size), error)
-    result.inputs, result.failed_peers = min(size, size_of(args)), failed
+    result.failed_peers = failed
+    if timing.on_gpu() or row.wall_clock:  # Otherwise the caches were emptied.
+        result.inputs = min(size, size_of(args))
     for name, run in peers.items():
         try:
             result.peers[name] = clock(run)

@@ -16,7 +16,7 @@ from flax import nnx
 
 import jaxkernels as jk
 from bench import timing
-from bench.harness import SelfTimedRow, relative_error, size_of, verdict
+from bench.harness import SelfTimedRow, relative_error, verdict
 from bench.model import QWEN3_06B, SMOLLM2_135M, random_model
 from jaxkernels import blocks, models
 from jaxkernels.nnx import PagedCache
@@ -38,24 +38,21 @@ class Growth:
     name: str
     work: float  # its growth
     seconds: list[float]
-    # Of a copy of the arguments and results, which also slows down when it leaves the caches.
-    copy_seconds: list[float]
     temporaries: list[int]
     peak: list[int]  # arguments, results and temporaries
 
     def record(self) -> dict[str, Any]:
-        time, copy = (large / small for small, large in (self.seconds, self.copy_seconds))
+        time = self.seconds[1] / self.seconds[0]
         # Memory must be linear even where work is quadratic.
         memory = max(b / max(a, SMALL_MEMORY) for a, b in (self.temporaries, self.peak))
-        met = time <= NOISE * self.work * max(copy / TIMES, 1) and memory <= 1.02 * TIMES
-        return {**dataclasses.asdict(self), "time_growth": time, "copy_growth": copy, "met": met}
+        met = time <= NOISE * self.work and memory <= 1.02 * TIMES
+        return {**dataclasses.asdict(self), "time_growth": time, "met": met}
 
     def __str__(self) -> str:
         record = self.record()
         return (
             "{:<44} {:.1f} → {:.1f} µs, ".format(self.name, *(t * 1e6 for t in self.seconds))
             + f"{record['time_growth']:.1f}× for {self.work:.0f}× the work"
-            + f" (copy {record['copy_growth']:.1f}×)"
             + " | temporaries {:.1f} → {:.1f} MB".format(*(b / 1e6 for b in self.temporaries))
             + " | peak {:.1f} → {:.1f} MB".format(*(b / 1e6 for b in self.peak))
             + f" | {verdict(record['met'])}"
@@ -64,7 +61,7 @@ class Growth:
 
 def measure(name: str, case: Case, work: float = TIMES, donate: int | None = None) -> Growth:
     """A case that donates is a model, whose logits are only checked to be finite."""
-    growth, small = Growth(name, work, [], [], [], []), None
+    growth, small = Growth(name, work, [], [], []), None
     for factor in (1, TIMES):
         run = timing.Repeated(*case(factor), donate, UNTUNED if timing.on_gpu() else None)
         output = run()
@@ -72,22 +69,13 @@ def measure(name: str, case: Case, work: float = TIMES, donate: int | None = Non
         small = first if small is None or donate is not None else small
         if not (error := float(relative_error(first[: len(small)], small))) <= 2e-2:
             raise AssertionError(f"the result at {factor} times the size is off by {error:.2g}")
-        moved = size_of(run.args, first if donate is not None else output)
         del first, output
         memory = run.compiled.memory_analysis()
         held = memory.argument_size_in_bytes + memory.output_size_in_bytes
         growth.seconds.append(timing.seconds(run))
-        growth.copy_seconds.append(_copy_seconds(moved))
         growth.temporaries.append(memory.temp_size_in_bytes)
         growth.peak.append(held - memory.alias_size_in_bytes + memory.temp_size_in_bytes)
     return growth
-
-
-def _copy_seconds(size: int) -> float:
-    """In place on a CPU, where a large result's page faults would excuse any growth."""
-    if timing.on_gpu():
-        return timing.copy_seconds(size)
-    return timing.seconds(timing.Repeated(jnp.invert, [np.ones(size // 4, np.uint32)], 0))
 
 
 def repeated(factor: int, *shape: int, axis: int = 0, dtype: Any = jnp.bfloat16) -> jax.Array:

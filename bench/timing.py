@@ -13,6 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+import jaxkernels as jk
+
 
 def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
@@ -43,10 +45,19 @@ class Repeated:
         return result
 
 
-def wall_seconds(run: Callable[[], Any], repeats: int = 8) -> float:
-    """The best of several runs."""
+@functools.cache
+def _cache_filler() -> Repeated:
+    """Reads three times the last cache's size, on every core."""
+    size = cache[1] if (cache := last_cache()) else 2**26
+    return Repeated(jk.argmax, [jnp.ones((3 * size >> 18, 2**16), jnp.float32)], None)
+
+
+def wall_seconds(run: Callable[[], Any], repeats: int = 8, cold: bool = False) -> float:
+    """The best of several runs. If `cold`, the CPU's caches are emptied before each."""
     times = []
     for _ in range(repeats + 1):
+        if cold:
+            _cache_filler()()
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
@@ -70,8 +81,8 @@ def kernel_seconds(run: Callable[[], Any], repeats: int = 15) -> list[tuple[str,
 
 
 def seconds(run: Callable[[], Any]) -> float:
-    """Summed kernel time on a GPU, and wall-clock time on a CPU."""
-    return sum(t for _, t in kernel_seconds(run)) if on_gpu() else wall_seconds(run)
+    """Summed kernel time on a GPU, and on a CPU wall-clock time from cold caches."""
+    return sum(t for _, t in kernel_seconds(run)) if on_gpu() else wall_seconds(run, cold=True)
 
 
 def copier(size: int, pieces: int = 1) -> Repeated:
@@ -92,7 +103,7 @@ def copy_seconds(size: int) -> float:
     if on_gpu():
         return size / gpu_copy_bandwidth()
     # A large result costs page faults, which an op with several smaller ones may not pay.
-    return min(wall_seconds(copier(size // 2, pieces)) for pieces in (1, 2, 4))
+    return min(seconds(copier(size // 2, pieces)) for pieces in (1, 2, 4))
 
 
 @functools.cache

@@ -52,18 +52,12 @@ def test_a_draw_outside_the_filter_is_an_error():
 
 
 @pytest.mark.parametrize(
-    ("work", "time", "copy", "memory", "met"),
-    [
-        (10, 11, 10, 10, True),
-        (10, 15, 10, 10, False),
-        (10, 15, 14, 10, True),
-        (100, 90, 10, 10, True),
-        (100, 90, 10, 100, False),
-    ],
+    ("work", "time", "memory", "met"),
+    [(10, 11, 10, True), (10, 15, 10, False), (100, 90, 10, True), (100, 90, 100, False)],
 )
-def test_growth_verdict(work, time, copy, memory, met):
+def test_growth_verdict(work, time, memory, met):
     sizes = [2**24, 2**24 * memory]
-    assert scaling.Growth("row", work, [1, time], [1, copy], sizes, sizes).record()["met"] == met
+    assert scaling.Growth("row", work, [1, time], sizes, sizes).record()["met"] == met
 
 
 @pytest.mark.parametrize(
