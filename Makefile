@@ -80,7 +80,7 @@ ask = $$($(BIN)/python -c 'from jaxkernels._core import backends as b; print($(1
 
 # Those that need many gigabytes, or download a model.
 test-large: $(VENV)/built
-	$(BIN)/python -m pytest -m large
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -m large
 
 # The instruction sets narrower than the one that `make test` uses.
 test-isas: $(VENV)/built

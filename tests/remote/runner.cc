@@ -22,17 +22,11 @@ void FlushSubnormals() {
 #endif
 }
 
-class Threads final : public ThreadPool {
- public:
-  ~Threads() {
-    for (std::thread& thread : threads_) thread.join();
-  }
+// As on XLA's pool, a task may outlive the call that scheduled it.
+struct Threads final : ThreadPool {
   int size() const override { return 3; }
-  void Schedule(std::function<void()> task) const override { threads_.emplace_back(task); }
-
- private:
-  mutable std::vector<std::thread> threads_;
-};
+  void Schedule(std::function<void()> task) const override { std::thread(task).detach(); }
+} threads;
 
 class RemoteCall final : public Call {
  public:
@@ -103,7 +97,6 @@ class RemoteCall final : public Call {
 void Serve(const std::string& op) {
   try {
     RemoteCall call;
-    const Threads threads;
     call.device.pool = &threads;
     Handlers().at(op)(call);
     call.Finish();
