@@ -85,11 +85,11 @@ def seconds(run: Callable[[], Any]) -> float:
     return sum(t for _, t in kernel_seconds(run)) if on_gpu() else wall_seconds(run, cold=True)
 
 
-def copier(size: int, pieces: int = 1) -> Repeated:
-    """A kernel that reads `size` bytes and writes as many."""
-    shape = (max(size // 4 // pieces, 1),)
-    words = [jax.random.bits(jax.random.key(i), shape) for i in range(pieces)]
-    return Repeated(lambda *words: [~piece for piece in words], words, None)
+def copier(size: int) -> Repeated:
+    """A kernel that reads `size` bytes, and writes as many. On a CPU it overwrites its last
+    result, since a new one's page faults could take longer than the copy."""
+    words = jax.random.bits(jax.random.key(0), (max(size // 4, 1),))
+    return Repeated(lambda words, _: ~words, [words, words], None if on_gpu() else 1)
 
 
 @functools.cache
@@ -102,8 +102,7 @@ def copy_seconds(size: int) -> float:
     """The time in which a copy reads and writes `size` bytes in all."""
     if on_gpu():
         return size / gpu_copy_bandwidth()
-    # A large result costs page faults, which an op with several smaller ones may not pay.
-    return min(seconds(copier(size // 2, pieces)) for pieces in (1, 2, 4))
+    return wall_seconds(copier(size // 2), 24, cold=True)
 
 
 @functools.cache
