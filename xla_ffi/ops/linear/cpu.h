@@ -1,6 +1,8 @@
 // What the CPU kernels of `linear` share: their two outer loops, and the store of a result.
 #pragma once
 
+#include <tuple>
+
 #include "cpu/math.h"
 #include "cpu/threads.h"
 #include "ops/linear/linear.h"
@@ -24,20 +26,28 @@ JK_INLINE void PrefetchAhead(const void* now) {
 // Adds the bias to `count` sums, and stores them from y[token, row] on.
 void StoreSums(const LinearArgs& args, int64_t token, int64_t row, const float* sums, int count);
 
-// y[token, row] = dot(token, row). Each thread reads its rows in order, once from memory.
-template <typename Dot>
-JK_INLINE void Matvec(const Device& device, const LinearArgs& args, const Dot& dot) {
+// dots(token, a, b) gives y[token, a] and y[token, b]. Each thread reads its rows once, as two
+// distant streams, from which a core draws about a third more bandwidth than from one.
+template <typename Dots>
+JK_INLINE void Matvec(const Device& device, const LinearArgs& args, const Dots& dots) {
   constexpr int kRows = 16;
   const int64_t cost = kRows * args.width * args.tokens;
   ParallelFor(device, CeilDiv(args.rows, kRows), cost, [&](int64_t begin, int64_t end) {
-    for (int64_t first = begin * kRows; first < end * kRows; first += kRows) {
-      const int count = Min<int64_t>(kRows, args.rows - first);
-      float sums[kMaxMatvecTokens][kRows];
+    const int64_t start = begin * kRows, stop = Min(end * kRows, args.rows);
+    const int64_t half = CeilDiv(stop - start, 2);
+    for (int64_t first = start; first < start + half; first += kRows) {
+      const int count = Min<int64_t>(kRows, start + half - first);
+      float sums[2][kMaxMatvecTokens][kRows];
       for (int i = 0; i < count; ++i) {
-        for (int token = 0; token < args.tokens; ++token) sums[token][i] = dot(token, first + i);
+        for (int token = 0; token < args.tokens; ++token) {
+          std::tie(sums[0][token][i], sums[1][token][i]) =
+              dots(token, first + i, Min(first + half + i, stop - 1));
+        }
       }
       for (int token = 0; token < args.tokens; ++token) {
-        StoreSums(args, token, first, sums[token], count);
+        StoreSums(args, token, first, sums[0][token], count);
+        StoreSums(args, token, first + half, sums[1][token],
+                  Min<int64_t>(count, stop - first - half));
       }
     }
   });

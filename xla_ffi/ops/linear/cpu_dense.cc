@@ -1,5 +1,6 @@
 // Dense weights, widened to float32 as they are read.
 #include "cpu/transpose.h"
+#include "cpu/two.h"
 #include "ops/linear/cpu.h"
 
 namespace jk::cpu {
@@ -10,19 +11,40 @@ void ToFloats(AnyFloats x, int64_t offset, int64_t count, float* to) {
                         JK_LAMBDA { Store(to + i, Load(x, offset + i, lanes), lanes); });
 }
 
+constexpr int kStep = 4 * kLanes;
+
+// Puts the whole steps of x in the order in which LoadTwo gives bfloat16 weights.
+void EvenThenOdd(float* x, int64_t width) {
+  for (float* end = x + width / kStep * kStep; x < end; x += 2 * kLanes) {
+    float two[2 * kLanes];
+    std::memcpy(two, x, sizeof(two));
+    for (int i = 0; i < kLanes; ++i) x[i] = two[2 * i], x[kLanes + i] = two[2 * i + 1];
+  }
+}
+
 template <typename W>
-JK_INLINE float Dot(const W* w, const float* x, int64_t width) {
-  constexpr int kStep = 4 * kLanes;
-  Floats sums[4] = {};
+JK_INLINE std::pair<float, float> Dots(const W* const (&rows)[2], const float* x, int64_t width) {
+  Floats sums[2][4] = {};
   int64_t i = 0;
   for (; i + kStep <= width; i += kStep) {
-    for (size_t line = 0; line < kStep; line += 64 / sizeof(W)) PrefetchAhead(w + i + line);
-    for (int j = 0; j < 4; ++j) sums[j] += Load(w + i + j * kLanes) * Load(x + i + j * kLanes);
+#pragma GCC unroll 2
+    for (int r = 0; r < 2; ++r) {
+      const W* w = rows[r] + i;
+      for (size_t line = 0; line < kStep; line += 64 / sizeof(W)) PrefetchAhead(w + line);
+      for (int j = 0; j < 4; j += 2) {
+        const Two a = LoadTwo(w + j * kLanes), b = LoadTwo(x + i + j * kLanes);
+        sums[r][j] += a.a * b.a, sums[r][j + 1] += a.b * b.b;
+      }
+    }
   }
-  Floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  ForVectors(width - i, [&](int64_t j, auto lanes)
-                            JK_LAMBDA { sum += Load(w + i + j, lanes) * Load(x + i + j, lanes); });
-  return Sum(sum);
+  const auto finish = [&](int r) JK_LAMBDA {
+    Floats sum = (sums[r][0] + sums[r][1]) + (sums[r][2] + sums[r][3]);
+    ForVectors(width - i, [&](int64_t j, auto lanes) JK_LAMBDA {
+      sum += Load(rows[r] + i + j, lanes) * Load(x + i + j, lanes);
+    });
+    return Sum(sum);
+  };
+  return {finish(0), finish(1)};
 }
 
 struct Panel {
@@ -90,8 +112,11 @@ void DenseLinear(const Device& device, const LinearArgs& args) {
     const W* weight = static_cast<const W*>(args.dense.data);
     float* x = args.Scratch<float>(args.tokens * width);
     ToFloats(args.x, 0, args.tokens * width, x);
-    Matvec(device, args, [=](int token, int64_t row) JK_LAMBDA {
-      return Dot(weight + row * width, x + token * width, width);
+    for (int token = 0; std::is_same_v<W, BFloat16> && token < args.tokens; ++token) {
+      EvenThenOdd(x + token * width, width);
+    }
+    Matvec(device, args, [=](int token, int64_t a, int64_t b) JK_LAMBDA {
+      return Dots<W>({weight + a * width, weight + b * width}, x + token * width, width);
     });
   });
 }

@@ -142,9 +142,13 @@ void QuantizedMatvec(const Device& device, const LinearArgs& args) {
     using F = decltype(format);
     const QuantizedMatrix matrix = args.quantized;
     const Activations x = Round<F::kGroup>(args, kPaired<F>);
-    Matvec(device, args, [=](int token, int64_t row) JK_LAMBDA {
+    Matvec(device, args, [=](int token, int64_t a, int64_t b) JK_LAMBDA {
       const int64_t run = token * matrix.runs, group = run * F::kRunGroups;
-      return Dot<F>(matrix, row, {x.codes + run * kRun, x.scales + group, x.sums + group});
+      const Activations own = {x.codes + run * kRun, x.scales + group, x.sums + group};
+      float dots[2];
+#pragma GCC unroll 1
+      for (int i = 0; i < 2; ++i) dots[i] = Dot<F>(matrix, i ? b : a, own);
+      return std::pair(dots[0], dots[1]);
     });
   });
 }
