@@ -118,14 +118,15 @@ proxy: $(VENV)/built
 	$(configure) -B build/proxy $(remote)
 	$(BIN)/cmake --build build/proxy --target _proxy -j $$(nproc)
 
-# A few tests to a process, as long ones crash compute-sanitizer. Without XLA's own allocator, every
-# argument and result is an allocation whose bounds it knows.
+# An op or so to a process, as compute-sanitizer itself may crash in a long one. Without XLA's own
+# allocator, every argument and result is an allocation whose bounds it knows.
+memcheck = XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --kernel-name kns=N2jk \
+  --target-processes application-only --report-api-errors no --error-exitcode 1
 test-cuda-sanitized: $(VENV)/built
 	$(call need,compute-sanitizer,the CUDA toolkit)
 	$(BIN)/python -m pytest -q --collect-only $(fuzz_tests) > $(VENV)/fuzz-tests
-	grep :: $(VENV)/fuzz-tests | XLA_PYTHON_CLIENT_ALLOCATOR=platform xargs -d '\n' -n 4 -P $$(nproc) \
-	  compute-sanitizer --kernel-name kns=N2jk --report-api-errors no --error-exitcode 1 \
-	  $(BIN)/python -m pytest -q
+	grep :: $(VENV)/fuzz-tests | sort -t[ -k2 | xargs -d '\n' -n 4 -P $$(nproc) \
+	  sh -c '$(memcheck) $(BIN)/python -m pytest -q "$$@" || { echo "FAILED ($$?): $$*"; exit 1; }' sh
 
 # From the sdist, a wheel and the last commit, each into a clean environment.
 test-installs:
