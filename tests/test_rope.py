@@ -283,3 +283,22 @@ def test_bad_arguments(op, change, error, message):
 def test_a_residual_of_another_shape(residual):
     with pytest.raises(ValueError, match="qk_norm_rope: residual"):
         jk.qk_norm_rope(Q, Q, 0, TABLE, None, None, residual=residual)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex64"])
+def test_a_table_gradient_sums_repeated_positions_in_float32_and_repeats(dtype, rng):
+    q, out_grad = normal(rng, (2, 3000, 1, 16))
+    positions = rng.integers(0, 3, 3000, np.int32)
+    table = (
+        normal(rng, (3, 16)).view(dtype) if dtype == "complex64" else normal(rng, (3, 16), dtype)
+    )
+    gradient = jax.jit(jax.grad(lambda t: (jk.rope(q, None, positions, t)[0] * out_grad).sum()))
+
+    (a, b), (a_grad, b_grad) = (np.split(f64(x[:, 0]), 2, -1) for x in (q, out_grad))
+    expected = np.zeros((3, 16))
+    np.add.at(expected, positions, np.hstack([a * a_grad + b * b_grad, a * b_grad - b * a_grad]))
+    actual = gradient(table)
+    assert_same_bits([gradient(table) for _ in range(5)], [actual] * 5)
+    if dtype == "complex64":  # JAX's gradient is the conjugate.
+        actual = jnp.hstack([actual.real, -actual.imag])
+    assert_rows_close(actual, expected)

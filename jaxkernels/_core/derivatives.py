@@ -91,7 +91,8 @@ def jvp(
             _zero_tangent(primal) if name in covered else tangent
             for name, primal, tangent in zip(call.operands, primals, tangents, strict=True)
         ]
-        parts = _push_forward(partial(explicit.reference, call), primals, others)
+        local = partial(call.reference, **op.tangent_options)
+        parts = _push_forward(partial(explicit.on_shards, call, local), primals, others)
         for i in smooth:
             totals[i] = ad.add_tangents(totals[i], parts[i])
     return results, totals

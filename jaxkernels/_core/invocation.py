@@ -60,9 +60,9 @@ class Invocation:
         named = dict(zip(self.op.results, values, strict=True))
         return [named[name] for name in self.results(arrays)]
 
-    def reference(self, *arrays: Any) -> list[Any]:
+    def reference(self, *arrays: Any, **more: Any) -> list[Any]:
         def run(*arrays: Any) -> list[Any]:
-            return self.unpack(arrays, self.op.reference(**self.arguments(arrays)))
+            return self.unpack(arrays, self.op.reference(**self.arguments(arrays), **more))
 
         # Rules may be handed constants that behave as NumPy arrays. Tracing makes them JAX's.
         return jax.jit(run, inline=True)(*arrays)

@@ -59,6 +59,8 @@ class Op:
     # Without either of these, derivatives come from the reference.
     backward: Backward | None = None
     no_derivative: str | None = None  # the reason, for the error
+    # More keywords for the reference, where it carries tangents that `backward` does not cover.
+    tangent_options: Mapping[str, Any] = field(default_factory=dict)
     # Takes the back end's name first. Gives extra results that only the kernel sees.
     scratch: Shapes | None = None
     # Takes the back end's name first. Replaces the plain `call_kernel`, on local shards.

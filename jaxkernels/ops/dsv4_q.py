@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxkernels._core import Checker, Implementation, Op, Shaped, like, public
 from jaxkernels.ops.rms_norm import norm_options
 from jaxkernels.ops.rope import heads_op
-from jaxkernels.ops.rotation import ROTATION_AXES, dsv4_rotation
+from jaxkernels.ops.rotation import ROTATION_AXES, TABLE_TANGENTS, dsv4_rotation
 from jaxkernels.reference import dsv4_indexer_q as reference
 
 
@@ -28,6 +28,7 @@ _INDEXER_Q = Op(
     results={"q_fp8": "... H _", "weights_out": "... H"},
     shapes=_indexer_shapes,
     reference=reference.indexer_q,
+    tangent_options=TABLE_TANGENTS,
 )
 
 

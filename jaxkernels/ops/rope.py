@@ -9,7 +9,12 @@ from jax.typing import ArrayLike
 
 from jaxkernels._core import Backward, Checker, Implementation, Op, public
 from jaxkernels.ops.rms_norm import norm_options, weight_grad_shape
-from jaxkernels.ops.rotation import ROTATION_AXES, rotation_arguments, weight_grad_scratch
+from jaxkernels.ops.rotation import (
+    ROTATION_AXES,
+    TABLE_TANGENTS,
+    rotation_arguments,
+    weight_grad_scratch,
+)
 from jaxkernels.reference.precision import gradients, widen
 from jaxkernels.reference.rope import transform_heads
 
@@ -86,6 +91,7 @@ def heads_op(name: str) -> Op:
         results=_for_both("_out", "_sum"),
         shapes=_shapes,
         reference=_reference,
+        tangent_options=TABLE_TANGENTS,
         backward=Backward(
             backward,
             {**covered, "q_residual": "q_grad", "k_residual": "k_grad"},

@@ -11,7 +11,12 @@ from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, like
 from jaxkernels.ops.kv_cache import CACHE_AXES, INFERENCE_ONLY, KVCache, cache_arguments
 from jaxkernels.ops.rms_norm import norm_options
 from jaxkernels.ops.rope import norm_weight_grads
-from jaxkernels.ops.rotation import ROTATION_AXES, rotation_arguments, weight_grad_scratch
+from jaxkernels.ops.rotation import (
+    ROTATION_AXES,
+    TABLE_TANGENTS,
+    rotation_arguments,
+    weight_grad_scratch,
+)
 from jaxkernels.ops.write_kv import CACHE_RESULTS, checked_slots, updated
 from jaxkernels.reference import rope as reference
 from jaxkernels.reference.precision import gradients
@@ -72,6 +77,7 @@ _ROPE_QKV = Op(
     results=_RESULTS,
     shapes=_shapes,
     reference=reference.rope_qkv,
+    tangent_options=TABLE_TANGENTS,
     factor_sizes=_packings,
     backward=Backward(
         _BACKWARD,

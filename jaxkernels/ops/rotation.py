@@ -11,11 +11,23 @@ from jax.core import max_dim, min_dim
 from jax.typing import ArrayLike
 
 from jaxkernels._core import Checker, Shaped
+from jaxkernels.ops.embedding import embedding
 
 ROTATION_AXES: dict[str, Any] = {
     "positions": lambda mrope_section=None, **_: "..." if mrope_section is None else "_ ...",
     "table": "_ _",
 }
+
+
+def _table_rows(table: jax.Array, positions: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(table):
+        return jax.lax.complex(*(_table_rows(part, positions) for part in (table.real, table.imag)))
+    return embedding(table, positions, jnp.float32)
+
+
+# A plain gather's gradient would add up a row's uses in the table's type, and on a GPU in no fixed
+# order. That of `embedding` does neither.
+TABLE_TANGENTS = {"look_up": _table_rows}
 
 
 def rotary_size(table: Shaped) -> int:

@@ -1,5 +1,6 @@
 """Rotary embeddings, with the norm and residual that may come first."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,18 +18,20 @@ def _axis_of_pair(section: tuple[int, ...], interleaved: bool) -> np.ndarray:
     return np.where(turn < np.array(section)[axis], axis, 0)
 
 
+def _gather(table: jax.Array, positions: jax.Array) -> jax.Array:
+    nan = complex(np.nan, np.nan) if jnp.iscomplexobj(table) else np.nan
+    return table.at[positions].get(mode="fill", fill_value=nan, wrap_negative_indices=False)
+
+
 def angles(
     positions: jax.Array,
     table: jax.Array,
     mrope_section: tuple[int, ...] | None = None,
     mrope_interleaved: bool = False,
+    look_up: Callable[[jax.Array, jax.Array], jax.Array] = _gather,
 ) -> tuple[jax.Array, jax.Array]:
     """The cosine and sine of each pair, `[..., 1, R/2]`. They are NaN at a bad position."""
-    is_complex = jnp.iscomplexobj(table)
-    nan = complex(np.nan, np.nan) if is_complex else np.nan
-    rows = table.at[positions[..., None]].get(
-        mode="fill", fill_value=nan, wrap_negative_indices=False
-    )
+    rows, is_complex = look_up(table, positions[..., None]), jnp.iscomplexobj(table)
     cos, sin = (rows.real, rows.imag) if is_complex else jnp.split(widen(rows), 2, axis=-1)
     if mrope_section is None:
         return cos, sin
