@@ -149,6 +149,14 @@ def test_large_unsigned_segment_ids_stay_distinct(rng):
     assert_rows_close(out, f64(v))
 
 
+@pytest.mark.parametrize("x64", [False, True])
+def test_64_bit_segment_ids_stay_distinct(x64, rng):
+    q, ids = normal(rng, (4, 1, 8)), np.array([2**32, 2**33, 2**32, 0])
+    with jax.enable_x64(x64):
+        out = jk.attention(q, q, q, segment_ids=jnp.asarray(ids) if x64 else ids)
+    assert_same_bits(out, jk.attention(q, q, q, segment_ids=np.int32([1, 2, 1, 0])))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_memory_is_linear_in_the_length(dtype):
     length = 1 << 15

@@ -69,7 +69,7 @@ _ATTENTION = Op(
 )
 
 
-@public(traced=("segment_ids",))
+@public(labels=("segment_ids",))
 def attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -109,16 +109,13 @@ def attention(
     if segment_ids is not None:
         lengths = q.shape[-3], k.shape[-3]
         check.that(len(set(lengths)) == 1, "segment_ids", "come with Tq = Tk", lengths)
-        ids = check.array("segment_ids", segment_ids)
-        # Ids are only compared, so unsigned ones may wrap, but must not be clipped together.
-        ids = check.indices("segment_ids", ids.view(jnp.int32) if ids.dtype == jnp.uint32 else ids)
-        ids = check.broadcast("segment_ids", ids, q.shape[:-2])
+        ids = check.broadcast("segment_ids", check.labels("segment_ids", segment_ids), q.shape[:-2])
     return _ATTENTION(
         q=q,
         k=k,
         v=check.matching("v", v, k),
         segment_ids=ids,
-        causal=bool(causal),
+        causal=check.flag("causal", causal),
         implementation=implementation,
         **shared.score_options(check, q.shape[-1], scale, window, softcap),
     )[0]
