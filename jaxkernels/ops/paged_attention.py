@@ -50,6 +50,7 @@ _PAGED_ATTENTION = Op(
     reference=reference.paged_attention,
     no_derivative=INFERENCE_ONLY,
     scratch=_scratch,
+    read_early=("block_tables", "context_lens", "query_starts"),
 )
 
 
@@ -119,4 +120,4 @@ def paged_attention(
         **stored,
         **shared.score_options(check, cache.head_dim, scale, window, softcap),
     )
-    return (out, lse) if return_lse else out
+    return (out, lse) if check.flag("return_lse", return_lse) else out

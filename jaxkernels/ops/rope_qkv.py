@@ -95,6 +95,7 @@ _ROPE_QKV_TO_CACHE = Op(
     factor_sizes=_packings,
     split_tokens=False,
     no_derivative=INFERENCE_ONLY,
+    read_early=(*ROTATION_AXES, "q_weight", "k_weight", "slots"),
 )
 
 

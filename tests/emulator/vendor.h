@@ -4,6 +4,7 @@
 #include "emulator/builtins.h"
 #include "emulator/fibers.h"
 #include "emulator/matrix.h"
+#include "gpu/launch_shape.h"
 
 #define JK_GRID_CONSTANT
 
@@ -88,11 +89,6 @@ template <typename Kernel>
 int ResidentBlocks(Kernel, int, size_t = 0) {
   return 2 * Multiprocessors();
 }
-
-struct LaunchShape {
-  dim3 grid, block;
-  size_t shared_bytes = 0;
-};
 
 template <typename... Params, typename... Args>
 void Launch(void (*kernel)(Params...), LaunchShape shape, const Device&, const Args&... args) {

@@ -17,6 +17,9 @@ class ThreadPool {
 struct Device {
   const ThreadPool* pool = nullptr;
   void* stream = nullptr;
+  // Whether a kernel of this same call came before, and may still run as the next one starts. It
+  // writes none of the operands that the op lists as `read_early`.
+  bool follows_kernel = false;
 };
 
 // Whether this back end's kernels take a stream. Each back end defines it.

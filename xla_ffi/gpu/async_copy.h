@@ -39,6 +39,21 @@ JK_DEVICE void CopyChunkAsync(void* shared, const void* global, int bytes) {
 #endif
 }
 
+// The same for data that is read once. It leaves the cache first, and so spares the code and the
+// small arrays of the kernels that come next.
+JK_DEVICE void StreamChunkAsync(void* shared, const void* global, int bytes) {
+#if defined(__CUDA_ARCH__)
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                   uint32_t(__cvta_generic_to_shared(shared))),
+               "l"(global), "r"(bytes), "l"(policy)
+               : "memory");
+#else
+  CopyChunkAsync(shared, global, bytes);
+#endif
+}
+
 // Closes a group: the copies that this thread has started since the last one.
 JK_DEVICE void CommitCopies() {
 #if defined(__CUDA_ARCH__)

@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include "gpu/launch_shape.h"
+
 #define JK_GRID_CONSTANT __grid_constant__
 
 namespace jk::gpu {
@@ -104,22 +106,56 @@ int ResidentBlocks(Kernel kernel, int threads, size_t shared_bytes = 0) {
   return Max(blocks, 1) * Multiprocessors();
 }
 
-struct LaunchShape {
-  dim3 grid, block;
-  size_t shared_bytes = 0;
-};
-
 template <typename... Params, typename... Args>
-void Launch(void (*kernel)(Params...), LaunchShape shape, const Device& device,
-            const Args&... args) {
+void LaunchWith(cudaLaunchAttribute* attributes, unsigned count, void (*kernel)(Params...),
+                LaunchShape shape, const Device& device, const Args&... args) {
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
   if (shape.shared_bytes > 32 * 1024) {  // Static and dynamic together get 48 KB unasked.
     Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                shape.shared_bytes));
   }
-  const auto stream = static_cast<cudaStream_t>(device.stream);
-  kernel<<<shape.grid, shape.block, shape.shared_bytes, stream>>>(args...);
-  Check(cudaGetLastError());
+  const cudaLaunchConfig_t config{shape.grid,         shape.block,
+                                  shape.shared_bytes, static_cast<cudaStream_t>(device.stream),
+                                  attributes,         count};
+  Check(cudaLaunchKernelEx(&config, kernel, args...));
+}
+
+template <typename... Params, typename... Args>
+void Launch(void (*kernel)(Params...), LaunchShape shape, const Device& device,
+            const Args&... args) {
+  LaunchWith(nullptr, 0, kernel, shape, device, args...);
+}
+
+// Hopper's programmatic dependent launch. Code compiled for an older GPU cannot wait for it.
+template <typename... Params, typename... Args>
+void LaunchEarly(void (*kernel)(Params...), LaunchShape shape, const Device& device,
+                 const Args&... args) {
+  cudaFuncAttributes compiled = {};
+  if (device.follows_kernel) Check(cudaFuncGetAttributes(&compiled, kernel));
+  if (compiled.ptxVersion < 90) return Launch(kernel, shape, device, args...);
+  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  unsigned count = 1;
+#if CUDART_VERSION >= 12080
+  if (shape.shared_budget > 0) {
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout =
+        Min<size_t>(100 * shape.shared_budget / MaxSharedBytes(), 100);
+  }
+#endif
+  LaunchWith(attributes, count, kernel, shape, device, args...);
+}
+
+JK_DEVICE void AwaitEarlierKernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+JK_DEVICE void AdmitNextKernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
 }
 
 }  // namespace jk::gpu

@@ -7,6 +7,8 @@
 #error "The ROCm kernels need 64 lanes and MFMA, and support gfx90a and gfx942 only"
 #endif
 
+#include "gpu/launch_shape.h"
+
 #define JK_GRID_CONSTANT
 
 // The second argument is chosen for NVIDIA's registers and shared memory. Here it would only spill.
@@ -114,11 +116,6 @@ int ResidentBlocks(Kernel kernel, int threads, size_t shared_bytes = 0) {
                                                      threads, shared_bytes));
   return Max(blocks, 1) * Multiprocessors();
 }
-
-struct LaunchShape {
-  dim3 grid, block;
-  size_t shared_bytes = 0;
-};
 
 template <typename... Params, typename... Args>
 void Launch(void (*kernel)(Params...), LaunchShape shape, const Device& device,

@@ -142,8 +142,9 @@ JK_DEVICE void AttendPiece(const TiledArgs& args, const QueryBlock& block, char*
   constexpr int kStride = S::kWarps * S::kKeys;
   const int first_key = block.begin / kTile * kTile + warp * S::kKeys;
   const int steps = CeilDiv(Max(block.end - first_key, 0), kStride);
-  PageReader<typename F::Stored, F::kDim, S::kKeys, kWarpSize> reader(args, block, Lane());
+  PageReader<typename F::Stored, F::kDim, S::kKeys, kWarpSize, true> reader(args, block, Lane());
   reader.Seek(first_key);
+  AwaitEarlierKernels();
   CopyQueries<S::kThreads>(args, block, threadIdx.x, q);
   CommitCopies();
 
@@ -208,26 +209,33 @@ __global__ void __launch_bounds__((Shape<F, kKeyTiles>::kThreads),
   const int worker = blockIdx.z, workers = gridDim.z;
   const bool keeps_cuts = blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0;
   const bool by_sequence = CutsBySequence(args, workers);
-  if (keeps_cuts && !by_sequence) CutAt(args, worker) = {};
-
+  AdmitNextKernel();
   const Share share(args, worker, workers);
+  if (keeps_cuts && !by_sequence) AwaitEarlierKernels(), CutAt(args, worker) = {};
+
   for (int s = share.sequence, start = share.sequence_start; start < share.end; ++s) {
     const Sequence sequence = args.Describe(s);
     const int units = Units(args, sequence);
     const int first = Max(share.begin - start, 0), last = Min(share.end - start, units);
     const bool whole = first == 0 && last == units;
-    if (keeps_cuts && first == 0 && (by_sequence || !whole)) {
-      const int pieces = (start + units - 1) / share.size - worker + 1;
+    const bool has_work = first < last && sequence.queries == 1;
+    const auto note_cut = [&, pieces = (start + units - 1) / share.size - worker + 1] {
+      if (!keeps_cuts || first != 0 || (whole && !by_sequence)) return;
+      AwaitEarlierKernels();
       CutAt(args, by_sequence ? s : worker) = {sequence.first_token, worker, pieces};
-    }
+    };
     start += units + kStartCost;
-    if (first >= last || sequence.queries != 1) continue;
+    if (!has_work) {
+      note_cut();
+      continue;
+    }
 
     QueryBlock block = args.Block(s, sequence, blockIdx.y, blockIdx.x * kTile, kTile);
     const int origin = FirstTileKey(args, sequence);
     block.clear_begin = block.begin = Max(block.begin, origin + first * kUnit);
     block.clear_end = block.end = Min(block.end, origin + last * kUnit);
     AttendPiece<F, kKeyTiles>(args, block, shared);
+    note_cut();
     __syncthreads();
 
 #pragma unroll 1
@@ -259,6 +267,8 @@ template <typename F>
 __global__ void __launch_bounds__(kMergeThreads)
     MergeKernel(const JK_GRID_CONSTANT TiledArgs args, int teams) {
   constexpr int kAtOnce = 8;
+  AdmitNextKernel();
+  AwaitEarlierKernels();
   const Cut cut = CutAt(args, blockIdx.y);
   if (cut.pieces <= 1) return;
   const int d = threadIdx.x * 4, team = threadIdx.y, head = blockIdx.x * blockDim.z + threadIdx.z;
@@ -295,8 +305,9 @@ void LaunchMerge(const Device& device, const TiledArgs& args, unsigned workers) 
   const unsigned teams = Min<unsigned>(NextPowerOfTwo(CeilDiv(workers, 8 * cuts)), kTeamsPerBlock);
   const dim3 block(kTeamThreads, teams, kTeamsPerBlock / teams);
   const dim3 grid(CeilDiv(args.heads, block.z), cuts);
-  Launch(MergeKernel<F>, {grid, block, kTeamsPerBlock * kPartialFloats<F::kDim> * sizeof(float)},
-         device, args, int(teams));
+  LaunchEarly(MergeKernel<F>,
+              {grid, block, kTeamsPerBlock * kPartialFloats<F::kDim> * sizeof(float)}, device, args,
+              int(teams));
 }
 
 template <typename F, int kKeyTiles>
@@ -308,11 +319,16 @@ void LaunchDecode(const Device& device, const TiledArgs& args) {
   Require(int64_t{args.AllSequences()} * (args.capacity / kUnit + 2 + kStartCost) < 1 << 30,
           "block_tables is too large");
   const unsigned row_tiles = CeilDiv(args.group, kTile), kv_heads = args.cache.heads;
-  const unsigned resident = ResidentBlocks(DecodeKernel<F, kKeyTiles>, S::kThreads, S::kBytes);
+  unsigned resident = ResidentBlocks(DecodeKernel<F, kKeyTiles>, S::kThreads, S::kBytes);
+  // While kernels overlap, a multiprocessor never gets to turn shared memory back into L1 cache,
+  // which the products that follow need for their loads in flight.
+  constexpr int kBudget = 160 * 1024;
+  if (device.follows_kernel)
+    resident = Min<unsigned>(resident, kBudget / S::kBytes * Multiprocessors());
   const unsigned workers =
       Min<int64_t>(Max(resident / (row_tiles * kv_heads), 1u), args.scratch_rows);
-  Launch(DecodeKernel<F, kKeyTiles>, {dim3(row_tiles, kv_heads, workers), S::kThreads, S::kBytes},
-         device, args);
+  LaunchEarly(DecodeKernel<F, kKeyTiles>,
+              {dim3(row_tiles, kv_heads, workers), S::kThreads, S::kBytes, kBudget}, device, args);
   if (workers > 1 && args.capacity > kUnit) LaunchMerge<F>(device, args, workers);
 }
 

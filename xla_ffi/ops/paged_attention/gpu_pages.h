@@ -63,7 +63,8 @@ JK_DEVICE void CopyQueries(const TiledArgs& args, const QueryBlock& block, int t
 
 // Reads tiles of kKeys keys for one block. Slots outside the block's keys are never read, and
 // arrive as zeros. Keys on a bad page arrive as NaN, which reaches just the rows that see them.
-template <typename T, int kDim, int kKeys, int kThreads>
+// With kOnce, no other block is expected to read them.
+template <typename T, int kDim, int kKeys, int kThreads, bool kOnce = false>
 class PageReader {
  public:
   using Rows = SharedMatrix<T, kKeys, kDim>;
@@ -104,6 +105,9 @@ class PageReader {
   static constexpr int kRunsPerColumn = kKeys / kRun, kColumnStep = kThreads / kRunsPerColumn;
   static constexpr int kMaxColumnShift = Log2(kRunsPerColumn);
 
+  static JK_DEVICE void Start(void* to, const void* from, int bytes) {
+    kOnce ? StreamChunkAsync(to, from, bytes) : CopyChunkAsync(to, from, bytes);
+  }
   JK_DEVICE bool Live(int key) const { return key >= block_.begin && key < block_.end; }
   JK_DEVICE bool Exists(int page) const {
     return static_cast<uint32_t>(page) < Min<uint64_t>(args_.cache.pages, 1u << 31);
@@ -145,7 +149,7 @@ class PageReader {
       for (int panel = 0; panel < Copy::kPanels; ++panel) {
         const bool inside = row && copy.Byte(panel) < args_.cache.head_dim * int{sizeof(T)};
         const auto* source = reinterpret_cast<const T*>(row + (first + panel * step) * sizeof(T));
-        CopyChunkAsync(copy.Target(to, pass, panel), source, inside ? kChunkBytes : 0);
+        Start(copy.Target(to, pass, panel), source, inside ? kChunkBytes : 0);
       }
     }
   }

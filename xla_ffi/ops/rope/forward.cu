@@ -89,6 +89,8 @@ JK_DEVICE void StartCopy(Packed<T, kWide>* shared, const T* global, bool present
 template <typename T, Pairing kPairing, bool kExtras>
 __global__ void __launch_bounds__(kThreads, kExtras ? 4 : 6)
     WideKernel(const JK_GRID_CONSTANT RopeArgs args, const JK_GRID_CONSTANT Tiling tiling) {
+  const bool early = kExtras && tiling.early;
+  if (early) AdmitNextKernel();
   const GroupBlock block = LocateBlock(tiling);
   const HeadGroup& group = args.groups[block.group];
   const Run run = LocateRun(args, tiling, block.group, block.index);
@@ -99,16 +101,20 @@ __global__ void __launch_bounds__(kThreads, kExtras ? 4 : 6)
   auto* staged = DynamicShared<Packed<T, kWide>>() + threadIdx.y * blockDim.x + threadIdx.x;
   const T* a = static_cast<const T*>(group.in) + start + (unit.has_a ? unit.a : 0);
   const T* b = static_cast<const T*>(group.in) + start + (unit.has_b ? unit.b : 0);
+  const auto fetch_run = [&] {
 #pragma unroll 1
-  for (int h = 0; h < run.count; ++h, a += args.head_dim, b += args.head_dim) {
-    StartCopy(staged + 2 * h * threads, a, unit.has_a);
-    StartCopy(staged + (2 * h + 1) * threads, b, unit.has_b);
-  }
-  CommitCopies();
+    for (int h = 0; h < run.count; ++h, a += args.head_dim, b += args.head_dim) {
+      StartCopy(staged + 2 * h * threads, a, unit.has_a);
+      StartCopy(staged + (2 * h + 1) * threads, b, unit.has_b);
+    }
+    CommitCopies();
+  };
+  if (!early) fetch_run();
   const auto weights = unit.FetchWeights(group);
   const Destination<T, kExtras> destination(args, tiling, group, run);
   const Turn<kWide, kPairing> turn(args.rotation, run, unit);
   const Values<kWide> gains = unit.Gains(args, group, weights);
+  if (early) AwaitEarlierKernels(), fetch_run();
   WaitForCopies<0>();
 
 #pragma unroll 1
@@ -173,10 +179,14 @@ void Rope(const Device& device, const RopeArgs& args) {
     using T = decltype(type);
     // Short runs suit memory best. Longer ones spread the cost of finding angles or slots.
     const bool costly = args.rotation.axes > 1 || args.slots;
-    const Plan plan = MakePlan(args, /*longest_run=*/(costly ? 16 : 8) / sizeof(T), kWarpSize);
+    Plan plan = MakePlan(args, /*longest_run=*/(costly ? 16 : 8) / sizeof(T), kWarpSize);
     const size_t staged = plan.tiling.run * plan.block.x * plan.block.y * 2 * kWide * sizeof(T);
-    Launch(ChooseKernel<T>(args, plan.wide), {plan.blocks(), plan.block, plan.wide ? staged : 0},
-           device, args, plan.tiling);
+    const auto kernel = ChooseKernel<T>(args, plan.wide);
+    const LaunchShape shape{plan.blocks(), plan.block, plan.wide ? staged : 0};
+    // Only a decode step's kernel, rope_qkv_to_cache, knows how to wait.
+    plan.tiling.early = device.follows_kernel && plan.wide && args.slots && args.rotation.table;
+    if (plan.tiling.early) return LaunchEarly(kernel, shape, device, args, plan.tiling);
+    Launch(kernel, shape, device, args, plan.tiling);
   });
 }
 

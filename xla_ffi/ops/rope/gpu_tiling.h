@@ -24,6 +24,7 @@ struct Tiling {
   Divisor runs[RopeArgs::kGroups];        // runs in a row
   uint32_t block_end[RopeArgs::kGroups];  // where each group's blocks end
   Divisor shards, page_size;
+  bool early;  // The heads are not ready until the kernel before has ended.
 };
 
 // The heads that one row of a block works on.
