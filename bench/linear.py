@@ -1,7 +1,7 @@
 """Dense and quantised products, for one token, a batch and a prompt."""
 
 import dataclasses
-import functools
+import itertools
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkernels as jk
-from bench.harness import Row, Target, faster_than, micros, normal, of_copy, size_of
+from bench.harness import Row, Target, faster_than, micros, normal, of_copy, relative_error, size_of
 from bench.timing import on_gpu
 from jaxkernels.reference.block_formats import FORMATS
 
@@ -51,6 +51,10 @@ def plain(x: jax.Array, _: Any, values: list[jax.Array]) -> list[jax.Array]:
     return [x @ matrix.T for matrix in values]
 
 
+def first_error(results: list[jax.Array], x: jax.Array, _: Any, values: list[jax.Array]) -> Any:
+    return relative_error(results[0], x @ values[0].T)
+
+
 def row(
     qtype: str, tokens: int, rows: int, width: int, target: Target | None = None, copies: int = 1
 ) -> Row:
@@ -69,32 +73,42 @@ def chain(qtype: str, tokens: int, narrow: int, wide: int, pairs: int) -> Row:
         pair = values if qtype == "bfloat16" else [jk.quantize(v, qtype) for v in values]
         return [normal(tokens, narrow), jax.tree.map(jnp.copy, pair * pairs)]
 
-    def run(product: Any, x: jax.Array, weights: list[Any]) -> jax.Array:
-        return functools.reduce(product, weights, x)
+    def run(x: jax.Array, weights: list[Any]) -> list[jax.Array]:
+        return list(itertools.accumulate(weights, jk.linear, initial=x))[-2:]
+
+    def error(last_two: list[jax.Array], _: Any, weights: list[Any]) -> jax.Array:
+        x, y = last_two
+        return relative_error(y, jk.linear(x, weights[-1], implementation="reference"))
 
     name = f"linear {tokens}×{narrow}⇄{wide} {qtype}, chain of {2 * pairs}"
-    return Row(name, make, partial(run, jk.linear))
+    return Row(name, make, run, error=error)
 
 
-def gated(qtype: str, rows: int, width: int) -> Row:
-    def fused(x: jax.Array, weights: list[Any], _: Any) -> jax.Array:
-        return jk.linear(x, weights[0], activation="swiglu")
+def fused(qtype: str, tokens: int, rows: int, width: int) -> Row:
+    """The first half of a feed-forward block."""
 
-    def separate(x: jax.Array, weights: list[Any], _: Any) -> jax.Array:
-        return jk.swiglu(jk.linear(x, weights[0]))
+    def make() -> list[Any]:
+        return [*arguments(qtype, tokens, rows, width, 1), normal(width)]
 
-    base = row(qtype, 1, rows, width)
-    return dataclasses.replace(
-        base, name=f"{base.name} with SwiGLU", ours=fused, peers={"two ops": separate}
-    )
+    def together(x: jax.Array, weights: list[Any], _: Any, norm: jax.Array) -> jax.Array:
+        return jk.linear(x, weights[0], norm=norm, activation="swiglu")
+
+    def apart(x: jax.Array, weights: list[Any], _: Any, norm: jax.Array) -> jax.Array:
+        return jk.swiglu(jk.linear(jk.rms_norm(x, norm), weights[0]))
+
+    base = row(qtype, tokens, rows, width)
+    name = f"{base.name} with norm and SwiGLU"
+    return Row(name, make, together, {"three ops": apart}, bytes=base.bytes, tolerance=3e-2)
 
 
 def gpu_rows() -> Iterator[Row]:
     targets = {"Q8_0": micros(48), "Q4_0": micros(30), "Q4_K": micros(30)}
     for qtype in ("bfloat16", *FORMATS):
         yield row(qtype, 1, 28672, 4096, targets.get(qtype))
-    yield gated("bfloat16", 6144, 1024)
-    yield gated("Q4_K", 24576, 4096)
+    yield fused("bfloat16", 1, 6144, 1024)
+    yield fused("bfloat16", 32, 6144, 1024)
+    yield fused("bfloat16", 16, 24576, 4096)
+    yield fused("Q4_K", 1, 24576, 4096)
     yield chain("Q4_0", 1, 4096, 4096, 8)
     for qtype in TUNED:
         yield row(qtype, 16, 28672, 4096, micros(60) if qtype == "Q8_0" else None)
@@ -107,7 +121,9 @@ def gpu_rows() -> Iterator[Row]:
 def cpu_rows() -> Iterator[Row]:
     for qtype in ("bfloat16", *FORMATS):
         target = of_copy(0.75) if qtype in ("bfloat16", "Q8_0") else None
-        yield dataclasses.replace(row(qtype, 1, 4096, 4096, target, copies=12), peers={})
+        yield dataclasses.replace(
+            row(qtype, 1, 4096, 4096, target, copies=12), peers={}, error=first_error
+        )
     for qtype in ("bfloat16", *TUNED):
         yield row(qtype, 256, 4096, 1024)
     for qtype in ("bfloat16", "Q8_0", "Q4_0"):  # As many weights as SmolLM2-135M's layers hold.

@@ -1,5 +1,6 @@
 """The parts of a pre-norm decoder, as pure functions of weight pytrees, for any framework."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -10,6 +11,7 @@ from jax.typing import DTypeLike
 
 import jaxkernels as jk
 from jaxkernels._core import Implementation
+from jaxkernels.ops.linear import fuses
 
 __all__ = [
     "AttentionWeights",
@@ -21,9 +23,7 @@ __all__ = [
     "classify",
     "feed_forward",
     "gated_mlp",
-    "normalize",
     "predict",
-    "project",
     "self_attention",
 ]
 
@@ -42,12 +42,16 @@ Projection = Matrix | tuple[Matrix, ...] | Linear | Callable[[jax.Array], jax.Ar
 
 
 class AttentionWeights(NamedTuple):
+    """The packed QKV projection, the output projection, and any weights of Q's and K's norms."""
+
     qkv: Projection
     out: Projection
     qk_norm: tuple[jax.Array, jax.Array] | None = None
 
 
 class FeedForwardWeights(NamedTuple):
+    """The packed gate and up projections, and the down projection."""
+
     gate_up: Projection
     down: Projection
 
@@ -68,11 +72,28 @@ class Stream(NamedTuple):
     update: jax.Array | None = None
 
     def total(self) -> jax.Array:
+        """The stream as one array."""
         return self.base if self.update is None else self.base + self.update
 
 
 # A block returns the kind it was given.
 Hidden = TypeVar("Hidden", jax.Array, Stream)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fused:
+    """A projection that also does the work that `options` ask of `linear`."""
+
+    projection: Linear
+    options: dict[str, Any]
+
+
+def _fuse(x: jax.Array, projection: Projection, **options: Any) -> Any:
+    """The projection with these options, or None if they would not share its kernel."""
+    weight, bias = projection if isinstance(projection, Linear) else (projection, None)
+    if callable(weight) or isinstance(weight, tuple | list) or not fuses(x, weight):
+        return None
+    return _Fused(Linear(weight, bias), options)
 
 
 def project(
@@ -86,6 +107,8 @@ def project(
 ) -> jax.Array:
     """`linear`, for any kind of projection. Separate weights are packed as `shards` describes."""
     linear = functools.partial(jk.linear, x, out_dtype=out_dtype, implementation=implementation)
+    if isinstance(projection, _Fused):
+        linear, projection = functools.partial(linear, **projection.options), projection.projection
     if callable(projection):
         y = projection(x)
     else:
@@ -116,6 +139,26 @@ def normalize(
     if update is None:
         return jk.rms_norm(base, weight, eps=eps, implementation=implementation), base
     return jk.add_rms_norm(update, base, weight, eps=eps, implementation=implementation)
+
+
+def _enter(
+    x: jax.Array | Stream,
+    norm: jax.Array | None,
+    first: Projection,
+    eps: float,
+    implementation: Implementation,
+) -> tuple[jax.Array, jax.Array, Projection]:
+    """A layer's input, the stream's total, and the first projection, which may do the norm."""
+    base, update = x if isinstance(x, Stream) else (x, None)
+    base = jnp.asarray(base)
+    if update is None and norm is not None and (fused := _fuse(base, first, norm=norm, eps=eps)):
+        return base, base, fused
+    return *normalize(x, norm, eps=eps, implementation=implementation), first
+
+
+def _leave(x: Hidden, total: jax.Array, y: jax.Array, added: bool) -> Hidden:
+    stream = Stream(y) if added else Stream(total, y)
+    return stream if isinstance(x, Stream) else stream.total()
 
 
 def self_attention(
@@ -202,11 +245,13 @@ def attention_block(
     **options: Any,
 ) -> tuple[Hidden, jk.KVCache | None]:
     """`x + self_attention(rms_norm(x, norm))` and the cache. `options` go to `self_attention`."""
-    y, total = normalize(x, norm, eps=eps, implementation=implementation)
+    y, total, qkv = _enter(x, norm, weights.qkv, eps, implementation)
+    out = _fuse(y, weights.out, residual=total)
+    weights = AttentionWeights(qkv, out or weights.out, weights.qk_norm)
     y, cache = self_attention(
         y, weights, positions, table, eps=eps, implementation=implementation, **options
     )
-    return Stream(total, y) if isinstance(x, Stream) else total + y, cache
+    return _leave(x, total, y, added=out is not None), cache
 
 
 def feed_forward(
@@ -219,9 +264,11 @@ def feed_forward(
     implementation: Implementation = None,
 ) -> Hidden:
     """`x + gated_mlp(rms_norm(x, norm))`."""
-    y, total = normalize(x, norm, eps=eps, implementation=implementation)
+    y, total, gate_up = _enter(x, norm, weights.gate_up, eps, implementation)
+    down = _fuse(y, weights.down, residual=total)
+    weights = FeedForwardWeights(gate_up, down or weights.down)
     y = gated_mlp(y, weights, shards=shards, implementation=implementation)
-    return Stream(total, y) if isinstance(x, Stream) else total + y
+    return _leave(x, total, y, added=down is not None)
 
 
 def classify(
@@ -237,7 +284,7 @@ def classify(
     """The logits of `x[..., index, :]`: of the last token by default, and of all with `None`."""
     if index is not None:
         x = jax.tree.map(lambda rows: rows[..., index, :], x)
-    y, _ = normalize(x, norm, eps=eps, implementation=implementation)
+    y, _, head = _enter(x, norm, head, eps, implementation)
     return project(y, head, out_dtype=out_dtype, implementation=implementation)
 
 

@@ -322,12 +322,29 @@ def linear_quantised(d):
     return _linear(d, d.quantized)
 
 
+def linear_fused(d):
+    tokens, gated = d.one_of(17, 1, 2, 16, 32), d.flag()
+    outputs, width = (
+        d.one_of(*SIZES),
+        d.one_of(64, 576, 3136) if tokens > 1 else 8 * d.one_of(*SIZES),
+    )
+    d.dtype = "bfloat16" if tokens > 1 else d.dtype
+    weight = d.floats(outputs * (1 + gated), width) * np.asarray(width**-0.5, jnp.dtype(d.dtype))
+
+    def function(x, weight, norm, residual, implementation):
+        options = {"activation": "swiglu" if gated else None, "implementation": implementation}
+        return jk.linear(x, weight, norm=norm, residual=residual, **options)
+
+    norm, residual = d.floats(width), d.floats(tokens, outputs)
+    return function, (d.floats(tokens, width), weight, d.maybe(norm), d.maybe(residual))
+
+
 # Those whose gradients are checked too, and all.
 SMOOTH = [rms_norm, add_rms_norm, swiglu, softmax, rope, apply_rotary, qk_norm_rope, rope_qkv]
 SMOOTH += [attention, dsv4_q_norm_rope, linear, linear_quantised]
 DRAWS = [*SMOOTH, argmax, sample, rope_qkv_to_cache, write_kv, paged_attention, dsv4_indexer_q]
 DRAWS += [dsv4_k_norm_rope_store, dsv4_read_cache, dsv4_sparse_attention]
-DRAWS += [quantize, dequantize, embedding]
+DRAWS += [quantize, dequantize, embedding, linear_fused]
 
 
 def _with_gradients(function, *args):

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,15 @@ from jaxkernels.ops import linear as linear_module
 from jaxkernels.reference.block_formats import FORMATS
 from tests import emulator
 from tests.quantized import every_qtype, gguf_values, random_blocks, random_tensor, random_weight
-from tests.support import assert_rows_close, collectives, compile_for, every_dtype, f64, normal
+from tests.support import (
+    assert_rows_close,
+    collectives,
+    compile_for,
+    every_dtype,
+    f64,
+    kernels,
+    normal,
+)
 
 # One count for each kernel: matrix-vector, few tokens, tiles, and a GPU's slabs.
 every_kernel = pytest.mark.parametrize("tokens", [1, 3, 21, 301])
@@ -45,7 +55,16 @@ def test_quantised_types_and_bias(tokens, dtype, rng):
 
 @pytest.mark.parametrize(
     ("tokens", "rows", "width"),
-    [(1, 70, 32), (1, 37, 20480), (16, 37, 20480), (1, 4200, 64), (9, 4200, 64), (100, 65, 160)],
+    [
+        (1, 70, 32),
+        (1, 37, 20480),
+        (1, 9, 32800),
+        (1, 900, 1056),
+        (16, 37, 20480),
+        (1, 4200, 64),
+        (9, 4200, 64),
+        (100, 65, 160),
+    ],
 )
 def test_quantised_shapes(tokens, rows, width, rng):
     weight, values = random_weight(rng, "Q8_0", (rows, width))
@@ -92,6 +111,114 @@ def test_swiglu_activation(qtype, tokens, shards, rng):
     gate, up = halves[:, :, 0].reshape(tokens, -1), halves[:, :, 1].reshape(tokens, -1)
     actual = jk.linear(x, weight, bias, activation="swiglu", shards=shards)
     assert_rows_close(actual, gate / (1 + np.exp(-gate)) * up, "bfloat16")
+
+
+def fused_oracle(x, values, bias, norm, gated, residual):
+    x = f64(x)
+    if norm is not None:
+        x = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 0.25) * f64(norm)
+    y = x @ f64(values).T + (0 if bias is None else f64(bias))
+    if gated:
+        gate, up = np.split(y, 2, axis=-1)
+        y = gate / (1 + np.exp(-gate)) * up
+    return y + (0 if residual is None else f64(residual))
+
+
+def check_fused(rng, weight, values, tokens, dtype, fusion, norm_dtype=None):
+    (rows, width), gated = values.shape, "swiglu" in fusion
+    x, bias = normal(rng, (tokens, width), dtype), normal(rng, (rows,)) / 4
+    norm = normal(rng, (width,), norm_dtype or dtype) if "norm" in fusion else None
+    residual = normal(rng, (tokens, rows // (1 + gated)), dtype) if "residual" in fusion else None
+
+    def fused(x, weight, bias, norm, residual):
+        options = {"eps": 0.25, "activation": "swiglu" if gated else None}
+        return jk.linear(x, weight, bias, norm=norm, residual=residual, **options)
+
+    compiled = compile_for(fused, x, weight, bias, norm, residual)
+    actual = compiled(x, weight, bias, norm, residual)
+    expected = fused_oracle(x, values, bias, norm, gated, residual)
+    # The norm and the two halves are rounded on the way, and SwiGLU multiplies two errors.
+    if isinstance(weight, jk.QuantizedTensor):
+        assert np.linalg.norm(f64(actual) - expected) <= 1e-2 * (1 + gated) * np.linalg.norm(
+            expected
+        )
+    else:
+        assert_rows_close(actual, expected, dtype, slack=1 + gated)
+    return kernels(compiled)
+
+
+every_fusion = pytest.mark.parametrize("fusion", ["norm swiglu", "norm residual"])
+
+
+@every_fusion
+@pytest.mark.parametrize(
+    ("tokens", "rows", "width"),
+    [
+        *[(1, 74, 8), (1, 74, 9000), (2, 74, 64), (16, 74, 7040), (17, 74, 320), (32, 200, 1600)],
+        # Each size of block, on a small GPU and on a large one.
+        *[
+            (n, rows, 3648 if rows < 999 else 128)
+            for n in (5, 29)
+            for rows in (410, 530, 3010, 6010)
+        ],
+    ],
+)
+def test_fused_dense(tokens, rows, width, fusion, rng):
+    weight = (normal(rng, (rows, width)) / width**0.5).astype(jnp.bfloat16)
+    assert check_fused(rng, weight, weight, tokens, "bfloat16", fusion) == {"linear_fused": 1}
+
+
+@every_fusion
+@pytest.mark.parametrize(("qtype", "width"), [("Q8_0", 96), ("Q4_K", 4352), ("Q6_K", 1280)])
+def test_fused_quantised(qtype, width, fusion, rng):
+    weight, values = random_weight(rng, qtype, (150, width))
+    called = check_fused(rng, weight, values, 1, "bfloat16", fusion, "float32")
+    assert called == {"linear_fused": 1}
+
+
+@every_dtype
+@pytest.mark.parametrize("tokens", [1, 7, 40])
+@pytest.mark.parametrize(
+    ("fusion", "norm_dtype"), [("norm swiglu residual", "float32"), ("norm residual", "bfloat16")]
+)
+def test_fusion_in_any_type_and_size(dtype, tokens, fusion, norm_dtype, rng):
+    weight = (normal(rng, (140, 192)) / 12).astype(jnp.dtype(dtype))
+    check_fused(rng, weight, weight, tokens, dtype, fusion, norm_dtype)
+
+
+def test_a_fused_call_maps_and_differentiates(rng):
+    def fused(x, weight, norm, residual):
+        hidden = jk.linear(x, weight, norm=norm, activation="swiglu")
+        return jk.linear(hidden, weight[:, :8], residual=residual)
+
+    def plain(x, weight, norm, residual):
+        x *= jax.lax.rsqrt(jnp.mean(x * x) + 1e-6) * norm
+        gate, up = jnp.split((weight * x).sum(-1), 2)
+        return (weight[:, :8] * (jax.nn.silu(gate) * up)).sum(-1) + residual
+
+    def results(function):
+        mapped = jax.vmap(function, (0, None, None, 0))
+        y, pull_back = jax.vjp(mapped, *args)
+        return y, *pull_back(y)
+
+    args = [normal(rng, shape) for shape in ((5, 24), (16, 24), (24,), (5, 16))]
+    assert kernels(compile_for(fused, args[0][0], *args[1:3], args[3][0])) == {"linear_fused": 2}
+    for actual, expected in zip(results(fused), results(plain), strict=True):
+        assert_rows_close(actual, f64(expected), "float32")
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_nan_in_a_fused_call_stays_where_it_belongs(tokens, rng):
+    x, weight, residual = (
+        normal(rng, s, "bfloat16") for s in ((tokens, 64), (40, 64), (tokens, 40))
+    )
+    norm, expected = normal(rng, (64,), "bfloat16"), np.zeros((tokens, 40), bool)
+    weight[39, 63] = residual[0, 3] = np.nan
+    expected[:, 39] = expected[0, 3] = True
+    if tokens > 1:
+        x[-1, 63], expected[-1] = np.nan, True
+    actual = jk.linear(x, weight, norm=norm, residual=residual)
+    np.testing.assert_array_equal(np.isnan(actual), expected)
 
 
 @every_kernel
@@ -156,10 +283,11 @@ def abstract_weight(qtype, shape):
 @pytest.mark.parametrize("qtype", [None, "Q4_0"])
 @pytest.mark.parametrize("tokens", [1, 16])
 def test_the_weight_is_not_converted(qtype, tokens):
-    if emulator.LANES and qtype is None:
+    if emulator.LANES and qtype is None and tokens > 1:
         pytest.skip("the emulator has XLA's CPU product in place of a GPU's GEMM")
     x = jax.ShapeDtypeStruct((tokens, 1024), jnp.bfloat16)
-    compiled = compile_for(jk.linear, x, abstract_weight(qtype, (2**16, 1024)))
+    logits = functools.partial(jk.linear, out_dtype=jnp.float32)
+    compiled = compile_for(logits, x, abstract_weight(qtype, (2**16, 1024)))
     assert compiled.memory_analysis().temp_size_in_bytes < 2**26  # A GPU's GEMM has a workspace.
 
 
@@ -201,6 +329,10 @@ def test_split_input_rounds_once(axis_type):
         ({"activation": "relu"}, ValueError, "activation must be one of"),
         ({"activation": "swiglu"}, ValueError, "weight must have rows divisible by"),
         ({"shards": 2}, ValueError, "shards must be 1"),
+        ({"norm": np.zeros(3, np.float32)}, ValueError, r"norm must have shape \(8,\)"),
+        ({"eps": -1.0}, ValueError, "eps must be at least 0"),
+        ({"residual": np.zeros(3, np.float32)}, ValueError, r"residual must have shape \(2, 3\)"),
+        ({"residual": np.zeros((2, 3), np.float16)}, TypeError, "residual must"),
     ],
 )
 def test_bad_arguments(changes, error, message):

@@ -1,6 +1,7 @@
 """The layers of a pre-norm decoder, over `jaxkernels.blocks`."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -108,18 +109,37 @@ class Attention(nnx.Module):
         pages: blocks.Pages | None = None,
     ) -> jax.Array:
         """`x` is `[..., T, features]`; with `pages` it is `[T, features]`, and fills the cache."""
+        x = _promote(x, self.dtype, self.param_dtype)
+        return self._attend(
+            functools.partial(blocks.self_attention, x),
+            rope,
+            positions,
+            x.shape[-2],
+            segment_ids,
+            pages,
+        )
+
+    def _attend(
+        self,
+        block: Callable[..., tuple[Any, jk.KVCache | None]],
+        rope: RotaryEmbedding,
+        positions: jax.Array | None,
+        length: int,
+        segment_ids: jax.Array | None,
+        pages: blocks.Pages | None,
+    ) -> Any:
+        """`block` takes the arguments of `blocks.self_attention` from the weights on."""
         cache = None if pages is None else self.cache
         if pages is not None and (cache is None or positions is None):
             raise ValueError("Attention: with pages, call init_cache first, and pass positions")
         table = rope.table.get_value()
         if positions is None:
-            positions = default_positions(x.shape[-2], segment_ids, table)
+            positions = default_positions(length, segment_ids, table)
         qk_norm: Any = None
         if self.q_norm is not None and self.k_norm is not None:
             qk_norm = (self.q_norm.weight, self.k_norm.weight)
-        y, filled = blocks.self_attention(
-            _promote(x, self.dtype, self.param_dtype),
-            blocks.AttentionWeights(self.qkv, as_projection(self.out), qk_norm),
+        y, filled = block(
+            blocks.AttentionWeights(as_projection(self.qkv), as_projection(self.out), qk_norm),
             positions,
             table,
             num_heads=self.num_heads,
@@ -183,8 +203,13 @@ class FeedForward(nnx.Module):
         self.down = linear(hidden_features, features, sharding=(shard_axis, None))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return blocks.gated_mlp(
-            _promote(x, self.dtype, self.param_dtype),
+        return self._feed(
+            functools.partial(blocks.gated_mlp, _promote(x, self.dtype, self.param_dtype))
+        )
+
+    def _feed(self, block: Callable[..., Any]) -> Any:
+        """`block` takes the arguments of `blocks.gated_mlp` from the weights on."""
+        return block(
             blocks.FeedForwardWeights(as_projection(self.gate_up), as_projection(self.down)),
             shards=self.shards,
             implementation=self.implementation,
@@ -258,6 +283,8 @@ class DecoderBlock(nnx.Module):
         stream = x if isinstance(x, blocks.Stream) else blocks.Stream(x)
         stream = jax.tree.map(lambda part: _promote(part, self.dtype, self.param_dtype), stream)
         forward = nnx.remat(_forward) if self.remat and pages is None else _forward
+        if pages is not None and _is_unmodified(self, stream.base.dtype):
+            forward = _fused_forward
         stream = forward(self, stream, rope, positions, segment_ids, pages)
         return stream if isinstance(x, blocks.Stream) else stream.total()
 
@@ -274,6 +301,33 @@ def _forward(
     y = block.attention(y, rope, positions, segment_ids=segment_ids, pages=pages)
     y, total = _normalize(blocks.Stream(total, y), block.feed_forward_norm)
     return blocks.Stream(total, block.feed_forward(y))
+
+
+def _is_unmodified(block: DecoderBlock, dtype: Dtype) -> bool:
+    """Whether `blocks` computes what calling the block's layers in turn would."""
+    attention, feed_forward = block.attention, block.feed_forward
+    return (
+        (type(attention), type(feed_forward)) == (Attention, FeedForward)
+        and block.attention_norm.epsilon == attention.epsilon
+        and all(layer.dtype in (None, dtype) for layer in (attention, feed_forward))
+    )
+
+
+def _fused_forward(
+    block: DecoderBlock,
+    stream: blocks.Stream,
+    rope: RotaryEmbedding,
+    positions: jax.Array | None,
+    segment_ids: jax.Array | None,
+    pages: blocks.Pages | None,
+) -> blocks.Stream:
+    """`_forward`, where a decode step's projections also do the norms and the additions."""
+    attend = functools.partial(blocks.attention_block, stream, block.attention_norm.weight)
+    stream = block.attention._attend(attend, rope, positions, len(stream.base), segment_ids, pages)
+    norm = block.feed_forward_norm
+    return block.feed_forward._feed(
+        functools.partial(blocks.feed_forward, stream, norm.weight, eps=norm.epsilon)
+    )
 
 
 def _normalize(stream: blocks.Stream, norm: RMSNorm) -> tuple[jax.Array, jax.Array]:

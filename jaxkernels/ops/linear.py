@@ -8,17 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, public
+from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, like, public
 from jaxkernels.ops import weights
 from jaxkernels.ops.dequantize import dequantize_slab
+from jaxkernels.ops.rms_norm import rms_norm
 from jaxkernels.ops.swiglu import swiglu
 from jaxkernels.ops.weights import Weight, as_dense, weight_axes, weight_shape
 from jaxkernels.reference import linear as reference
+from jaxkernels.reference import rms_norm as norm_reference
 from jaxkernels.reference import swiglu as swiglu_reference
 from jaxkernels.reference.precision import round_to, widen
 
 # On a GPU, more tokens than this go faster through XLA's GEMM, a dequantised slab at a time.
 _MAX_GPU_TOKENS = 128
+_MAX_MATVEC_WIDTH = 2**15  # of quantised weights, on a GPU
 _MIN_SLAB_VALUES, _MAX_SLAB_VALUES = 2**24, 2**27
 
 
@@ -65,7 +68,7 @@ def _scratch(backend: str, x: Shaped, qtype: str | None, **_: Any) -> Any:
     tokens, width = _tokens(x), x.shape[-1]
     if backend == "cpu":
         size = (tokens + 11) * _round_up(width, 32) // 2 * (8 if qtype is None else 3)
-    elif tokens > 1:
+    elif qtype and (tokens > 1 or width > _MAX_MATVEC_WIDTH):
         size = _round_up(tokens, 32) * _round_up(width, 128) * 2
     else:
         return {}
@@ -76,8 +79,13 @@ def _lower(backend: str, **arguments: Any) -> jax.Array:
     x, shape = arguments["x"], weight_shape(**arguments)
     if x.size == 0 or 0 in shape:
         return _reference(**arguments)
-    # On a GPU, XLA multiplies dense weights at least as fast as our kernel, even for one token.
-    if backend == "cpu" or (arguments["qtype"] and _tokens(x) <= _MAX_GPU_TOKENS):
+    # For one token, XLA may convert a whole dense weight to the result's type.
+    few = (
+        _tokens(x) <= _MAX_GPU_TOKENS
+        if arguments["qtype"]
+        else _tokens(x) == 1 and not shape[1] % 8
+    )
+    if backend == "cpu" or few:
         return _LINEAR.call_kernel(backend, **arguments)
     return _through_gemm(backend, **arguments)
 
@@ -135,6 +143,7 @@ def _gradients(
 
 
 _OPERANDS = {"x": "... K", **weight_axes("N", "K"), "bias": "N"}
+_WEIGHT_OPERANDS = tuple(weight_axes("N", "K"))
 
 _BACKWARD = Op(
     "linear_backward",
@@ -154,51 +163,105 @@ _LINEAR = Op(
     backward=Backward(_BACKWARD, {name: f"{name}_grad" for name in ("x", "weight", "bias")}),
     scratch=_scratch,
     lower=_lower,
+    read_early=_WEIGHT_OPERANDS,
 )
 
 
-def _gated_shapes(x: Shaped, dtype: str, **weight: Any) -> Any:
-    return {"y": jax.ShapeDtypeStruct((*x.shape[:-1], weight_shape(**weight)[0] // 2), dtype)}
+def _has_fused_kernel(x: Shaped, weight: Any, **planes: Any) -> bool:
+    """Where this is false, a GPU's GEMM is faster."""
+    tokens, (rows, width) = _tokens(x), weight_shape(weight, **planes)
+    if not (tokens and rows and width) or width % 8:
+        return False
+    if weight is None or not x.dtype == weight.dtype == jnp.bfloat16 or width % 64:
+        return tokens == 1 and (weight is not None or width <= _MAX_MATVEC_WIDTH)
+    return tokens <= (32 if rows * width <= 2**24 else 16)
 
 
-def _gated_reference(**arguments: Any) -> jax.Array:
-    y = round_to(_reference(**arguments), arguments["dtype"])
-    return swiglu_reference.swiglu(y, None, "first", y.shape[-1] // 2)
+def fuses(x: jax.Array, weight: Weight) -> bool:
+    """Whether, for the tokens and type of `x`, a norm, activation and residual share one kernel."""
+    arguments = weights.weight_arguments(Checker("linear"), weight)
+    matrix = arguments["codes"] if arguments["qtype"] else arguments["weight"]
+    split = any(
+        weights.may_be_split(array, axis) for array, axis in ((x, -1), (matrix, 0), (matrix, 1))
+    )
+    return not split and _has_fused_kernel(x, **arguments)
 
 
-def _gated_lower(backend: str, **arguments: Any) -> jax.Array:
-    if backend != "cpu" and _tokens(arguments["x"]) == 1 and arguments["width"] % 8 == 0:
-        return _LINEAR_SWIGLU.call_kernel(backend, **arguments)
-    return swiglu(_lower(backend, **arguments), implementation="native")
+def _fused_shapes(x: Shaped, gated: bool, dtype: str, **weight: Any) -> Any:
+    outputs = weight_shape(**weight)[0] // (2 if gated else 1)
+    return {"y": jax.ShapeDtypeStruct((*x.shape[:-1], outputs), dtype)}
 
 
-# For one token on one device, where a launch costs as much as the activation.
-_LINEAR_SWIGLU = Op(
-    "linear_swiglu",
-    operands={"x": "... _", **weight_axes("_", "_"), "bias": "_"},
+def _fused_reference(
+    x: jax.Array, norm: Any, eps: float, gated: bool, residual: Any, dtype: str, **product: Any
+) -> jax.Array:
+    if norm is not None:
+        x = norm_reference.rms_norm(x, norm, eps, 0.0)
+    y = _reference(x=x, dtype="float32", **product)
+    if gated:
+        return swiglu_reference.swiglu(round_to(y, dtype), None, "first", y.shape[-1] // 2)
+    return (y if residual is None else y + widen(residual)).astype(dtype)
+
+
+def _fused_scratch(backend: str, x: Shaped, norm: Any, gated: bool, **rest: Any) -> Any:
+    if backend != "cpu":
+        return {}
+    halves = _shapes(x, **rest)["y"] if gated else None
+    normed = None if norm is None else like(x)
+    return {**_scratch(backend, x, **rest), "normed": normed, "halves": halves}
+
+
+def _fused_lower(
+    backend: str, x: jax.Array, norm: Any, eps: float, gated: bool, residual: Any, **product: Any
+) -> jax.Array:
+    fused = _has_fused_kernel(x, **product)
+    if norm is not None and not (fused and (_tokens(x) == 1 or norm.dtype == x.dtype)):
+        x, norm = rms_norm(x, norm, eps=eps, implementation="native"), None
+    if fused:
+        return _LINEAR_FUSED.call_kernel(
+            backend, x=x, norm=norm, eps=eps, gated=gated, residual=residual, **product
+        )
+    y = _lower(backend, x=x, **product)  # `vmap` has added tokens.
+    y = swiglu(y, implementation="native") if gated else y
+    return y if residual is None else y + residual
+
+
+# For a few tokens on one device, where a launch costs as much as the work around the product.
+_LINEAR_FUSED = Op(
+    "linear_fused",
+    operands={"x": "... _", **weight_axes("_", "_"), "bias": "_", "norm": "_", "residual": "... _"},
     results={"y": "... _"},
-    shapes=_gated_shapes,
-    reference=_gated_reference,
-    lower=_gated_lower,
+    shapes=_fused_shapes,
+    reference=_fused_reference,
+    scratch=_fused_scratch,
+    lower=_fused_lower,
+    read_early=_WEIGHT_OPERANDS,
 )
 
 
-@public()
+@public(traced=("norm", "residual"))
 def linear(
     x: ArrayLike,
     weight: Weight,
     bias: ArrayLike | None = None,
     *,
     out_dtype: DTypeLike | None = None,
+    norm: ArrayLike | None = None,
+    eps: float = 1e-6,
     activation: Literal["swiglu"] | None = None,
     shards: int = 1,
+    residual: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """`x[..., in] @ weight[out, in].T + bias`, for a dense array or a `QuantizedTensor`.
 
+    For the few tokens of a decode step, the norm, activation and residual share its kernel.
+
     Args:
       out_dtype: the result's type, by default that of `x`. Logits can stay float32 this way.
-      activation: "swiglu" gives `swiglu(linear(...), shards=shards)`, in one kernel where it can.
+      norm: `[in]`. The product takes `rms_norm(x, norm, eps=eps)` in place of `x`.
+      activation: "swiglu" gives `swiglu(linear(...), shards=shards)`.
+      residual: of the result's shape and type, and added to it last.
     """
     check = Checker("linear")
     x = check.floats("x", x, min_rank=1)
@@ -206,26 +269,36 @@ def linear(
     rows, width = weight_shape(**arguments)
     expected = f"have a last axis of {width}, for a weight of shape {(rows, width)}"
     check.that(x.shape[-1] == width, "x", expected, f"shape {x.shape}")
-    arguments.update(x=x, bias=check.weight("bias", bias, rows), width=width)
+    arguments.update(bias=check.weight("bias", bias, rows), width=width)
     dtype = check.float_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype).name
+    norm, eps = check.weight("norm", norm, width), check.number("eps", eps, minimum=0)
     check.choice("activation", activation, (None, "swiglu"))
+    gated = activation is not None
     halves = 2 * check.integer("shards", shards)
-    if activation:
+    if gated:
         expected = f"have rows divisible by 2·shards = {halves}"
         check.that(rows % halves == 0, "weight", expected, f"shape {(rows, width)}")
     else:
         check.that(shards == 1, "shards", "be 1 without an activation", shards)
+    if residual is not None:
+        residual = check.floats("residual", residual, dtype=jnp.dtype(dtype))
+        check.shape("residual", residual, (*x.shape[:-1], rows // 2 if gated else rows))
 
-    matrix = arguments["codes"] if arguments["qtype"] else arguments["weight"]
-    splits_input = weights.may_be_split(x, -1) or weights.may_be_split(matrix, 1)
-    splits_rows = weights.may_be_split(matrix, 0) or (
-        bias is not None and weights.may_be_split(arguments["bias"], 0)
-    )
-    # Partial sums cross devices unrounded, and kernels write no float64.
-    summed = "float32" if splits_input or dtype == "float64" else dtype
-    summed = "float64" if x.dtype == jnp.float64 else summed
-    whole = summed == dtype and not (splits_input or splits_rows)
-    if activation and whole and shards == _tokens(x) == 1 and rows and width:
-        return _LINEAR_SWIGLU(**arguments, dtype=dtype, implementation=implementation)
-    y = _LINEAR(**arguments, dtype=summed, implementation=implementation).astype(dtype)
-    return swiglu(y, shards=shards, implementation=implementation) if activation else y
+    others = [a for a in (arguments["bias"], norm, residual) if a is not None]
+    double = "float64" in (dtype, x.dtype.name)
+    wanted = gated or norm is not None or residual is not None
+    whole = shards == 1 and not any(weights.may_be_split(a, -1) for a in others)
+    if wanted and whole and not double and fuses(x, weight):
+        added, residual = (None, residual) if gated else (residual, None)
+        fusion = {"norm": norm, "eps": eps, "gated": gated, "residual": added}
+        y = _LINEAR_FUSED(x=x, **arguments, **fusion, dtype=dtype, implementation=implementation)
+    else:
+        matrix = arguments["codes"] if arguments["qtype"] else arguments["weight"]
+        splits_input = weights.may_be_split(x, -1) or weights.may_be_split(matrix, 1)
+        # Partial sums cross devices unrounded, and kernels write no float64.
+        summed = "float32" if splits_input or dtype == "float64" else dtype
+        summed = "float64" if x.dtype == jnp.float64 else summed
+        x = x if norm is None else rms_norm(x, norm, eps=eps, implementation=implementation)
+        y = _LINEAR(x=x, **arguments, dtype=summed, implementation=implementation).astype(dtype)
+        y = swiglu(y, shards=shards, implementation=implementation) if gated else y
+    return y if residual is None else y + residual

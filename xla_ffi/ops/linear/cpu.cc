@@ -1,24 +1,48 @@
 #include "ops/linear/cpu.h"
 
+#include "ops/rms_norm/rms_norm.h"
+#include "ops/swiglu/swiglu.h"
+
 namespace jk {
 
 void cpu::StoreSums(const LinearArgs& args, int64_t token, int64_t row, const float* sums,
                     int count) {
   VisitFloat(args.y_dtype, [&](auto type) {
-    auto* y = static_cast<decltype(type)*>(args.y) + token * args.rows + row;
+    using T = decltype(type);
+    const int64_t start = token * args.rows + row;
+    T* y = static_cast<T*>(args.y) + start;
     ForVectors(count, [&](int64_t i, auto lanes) JK_LAMBDA {
       Floats sum = Load(sums + i, lanes);
       if (args.bias) sum += Load(args.bias, row + i, lanes) * args.bias_share;
+      if (args.residual) sum += Load(static_cast<const T*>(args.residual) + start + i, lanes);
       Store(y + i, sum, lanes);
     });
   });
 }
 
-void Linear(const Device& device, const LinearArgs& args) {
-  Require(!args.gated, "the CPU has no fused SwiGLU");
+namespace {
+
+void Multiply(const Device& device, const LinearArgs& args) {
   if (args.dense) return cpu::DenseLinear(device, args);
   if (args.tokens <= cpu::kMaxMatvecTokens) return cpu::QuantizedMatvec(device, args);
   cpu::QuantizedMatmul(device, args);
+}
+
+}  // namespace
+
+void Linear(const Device& device, const LinearArgs& args) {
+  Require((!args.norm || args.normed) && (!args.gated || args.halves), "scratch is missing");
+  LinearArgs product = args;
+  if (args.norm) {
+    const NormShape shape = {args.x.dtype, args.tokens, args.width, args.norm, args.eps, 0};
+    RmsNorm(device, {shape, args.x.data, nullptr, args.normed, nullptr});
+    product.x.data = args.normed;
+  }
+  if (args.gated) product.y = args.halves;
+  Multiply(device, product);
+  if (!args.gated) return;
+  const void* up = static_cast<char*>(args.halves) + args.Outputs() * SizeOf(args.y_dtype);
+  Swiglu(device, {args.y_dtype, args.tokens, args.Outputs(), args.rows, args.halves, up, args.y});
 }
 
 }  // namespace jk

@@ -20,14 +20,21 @@ void Run(const Call& call, bool gated) {
   if (args.bias) args.bias_share = static_cast<double>(args.width) / call.Int("width");
   args.gated = gated;
   args.y = y.data, args.y_dtype = y.Floats(args.tokens * y.dim(-1)).dtype;
+  args.norm = call.OptionalIn("norm").Floats(args.width);
+  if (args.norm) args.eps = call.Float("eps");
+  args.residual = call.OptionalIn("residual").ExpectLike(y).data;
+  Require(!(gated && args.residual), "SwiGLU takes no residual");
+  args.normed = call.OptionalOut("normed").ExpectLike(x).data;
+  args.halves = call.OptionalOut("halves").Expect(y.dtype, args.tokens * args.rows).data;
   const Buffer scratch = call.OptionalOut("scratch");
-  args.scratch = scratch.data, args.scratch_bytes = scratch.size();
+  args.scratch = scratch.Expect(DType::kUint8, scratch.size()).data,
+  args.scratch_bytes = scratch.size();
   Linear(call.device, args);
 }
 
 }  // namespace
 
 JK_HANDLER(linear) { Run(call, false); }
-JK_HANDLER(linear_swiglu) { Run(call, true); }
+JK_HANDLER(linear_fused) { Run(call, call.Flag("gated")); }
 
 }  // namespace jk

@@ -4,10 +4,17 @@ namespace jk {
 
 void Linear(const Device& device, const LinearArgs& args) {
   Require(args.rows < INT32_MAX / 2 && args.width < INT32_MAX / 2, "the weight is too large");
-  Require(gpu::Aligned(args.x.data), "x is misaligned");
-  if (!args.dense) gpu::RequireGpuLayout(args.quantized);
-  if (args.tokens == 1) return gpu::Matvec(device, args);
-  Require(!args.dense && !args.gated, "dense weights and SwiGLU take one token on a GPU");
+  gpu::RequireAligned(args.x.data, args.dense.data, args.norm.data);
+  if (args.dense) {
+    Require(args.width % 8 == 0, "the weight's rows must be a multiple of 8 long");
+    Require(args.rows * args.width / 8 <= INT32_MAX, "the weight is too large");
+  } else {
+    gpu::RequireGpuLayout(args.quantized);
+  }
+  if (args.dense) return (args.tokens == 1 ? gpu::DenseMatvec : gpu::DenseMatmul)(device, args);
+  if (args.tokens == 1 && args.width <= gpu::kMaxMatvecWidth)
+    return gpu::QuantizedMatvec(device, args);
+  Require(!args.norm && !args.gated && !args.residual, "quantised weights fuse for one token only");
   gpu::QuantizedMatmul(device, args);
 }
 

@@ -29,6 +29,8 @@ JK_DEVICE void SetRow(Tile<BFloat16>& tile, int slot, const Floats<4>& values) {
 // Writes [token tiles, steps, kStepTiles, lanes], with zeros past the ends. A warp takes a tile.
 __global__ void __launch_bounds__(kStepSize)
     ArrangeKernel(const LinearArgs args, StoredTile* tiles) {
+  AdmitNextKernel();
+  AwaitEarlierKernels();
   const int64_t column =
       (blockIdx.x * kStepRuns + RunOfLane()) * kRun + threadIdx.x / kWarpSize * 4;
   StoredTile tile;
@@ -89,6 +91,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   for (uint32_t step = warp; step < steps; step += warps) {
     Step<F> weights;
     weights.Read(args.quantized, first_row, step);
+    if (step == warp) AwaitEarlierKernels();
     const StoredTile* x = tiles + (uint64_t{first_tile} * steps + step) * kStepSize + Lane();
 #pragma unroll
     for (int i = 0; i < kStepTiles; ++i) {
@@ -134,15 +137,15 @@ void LaunchMatmul(const Device& device, const LinearArgs& args) {
   const unsigned token_blocks = Blocks(args.tokens, kTokenTiles * kTile);
   const unsigned token_tiles = token_blocks * kTokenTiles;
   StoredTile* tiles = args.Scratch<StoredTile>(int64_t{token_tiles} * steps * kStepSize);
-  Launch(ArrangeKernel, {dim3(steps, token_tiles), kStepSize}, device, args, tiles);
+  LaunchEarly(ArrangeKernel, {dim3(steps, token_tiles), kStepSize}, device, args, tiles);
   const unsigned blocks = Blocks(CeilDiv(args.rows, kRows) * token_blocks, 1);
   // As many warps as keep all blocks resident together.
   unsigned warps = kMaxThreads / kWarpSize;
   const unsigned resident_warps = warps * Multiprocessors();
   while (warps > 4 && uint64_t{warps} * blocks > resident_warps) warps /= 2;
   warps = Min(warps, steps);
-  Launch(MatmulKernel<F, kTokenTiles>, {blocks, warps * kWarpSize, warps * sizeof(WarpSums)},
-         device, args, tiles, Divisor(token_blocks));
+  LaunchEarly(MatmulKernel<F, kTokenTiles>, {blocks, warps * kWarpSize, warps * sizeof(WarpSums)},
+              device, args, tiles, Divisor(token_blocks));
 }
 
 }  // namespace

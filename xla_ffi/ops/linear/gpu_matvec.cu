@@ -1,188 +1,180 @@
-// One token. A thread keeps a piece of x in registers and meets it with that piece of several rows,
-// all of which it asks for at once: a block makes one trip to memory, in whole cache lines.
-#include "gpu/reduce.h"
+// Quantised weights times one token. Each block rounds x to int8 in shared memory, so no kernel has
+// to come before this one, and stays for many rows to spread that cost. A warp takes whole rows.
 #include "ops/linear/gpu.h"
 
 namespace jk::gpu {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
+constexpr int kLoads = 8;  // runs that a lane asks for at once
+constexpr int kRunChunks = kRun / kChunk;
 
-// A Piece is the kValues weights that a thread takes from each of kRows rows.
-template <typename W>
-struct DensePiece {
-  static constexpr int kValues = 8, kRows = 4, kResidentBlocks = 4;
-  using Input = Floats<kValues>;
-  Packed<W, kValues> weights;
-
-  static JK_DEVICE Input Prepare(const Floats<kValues>& values) { return values; }
-
-  JK_DEVICE void Read(const LinearArgs& args, uint32_t row, uint32_t piece) {
-    const uint64_t offset =
-        uint64_t{row * (static_cast<uint32_t>(args.width) / kValues) + piece} * kValues;
-    weights = LoadStreaming<kValues>(static_cast<const W*>(args.dense.data) + offset);
-  }
-
-  JK_DEVICE float AddDot(const Input& x, float sum) const {
-    const Floats<kValues> w = Unpack(weights);
-#pragma unroll
-    for (int i = 0; i < kValues; ++i) sum += w[i] * x[i];
-    return sum;
-  }
+struct alignas(8) RunSummary {
+  float scale;      // NaN if any x is not finite
+  int16_t sums[2];  // of each half's codes
 };
 
-// A piece is a run, so each thread rounds its own x to int8, with no kernel before this one.
-template <typename F>
-struct QuantizedPiece {
-  static constexpr int kValues = kRun, kRows = 8, kGroupWords = F::kGroup / 4;
-  // Narrow codes need fewer registers, and more blocks to keep as many bytes in flight.
-  static constexpr int kResidentBlocks = F::kLowBits + F::kHighBits <= 4 ? 5 : 4;
-  struct Input {
-    uint32_t codes[kRun / 4];
-    int sums[F::kRunGroups];
-    float scale;  // not finite if any x is not
-  };
-  StoredRun<F> weights;
+// x as int8. The halves of the runs lie apart, so that lanes read them without bank conflicts.
+struct RoundedInput {
+  using Half = Packed<uint8_t, kRun / 2>;
+  static constexpr int kRunBytes = kRun + sizeof(RunSummary);
+  uint32_t runs;
 
-  static JK_DEVICE Input Prepare(const Floats<kRun>& values) {
-    float largest = 1e-35f, poison = 0;
+  JK_DEVICE Half& Codes(uint32_t run, int half) const {
+    return DynamicShared<Half>()[half * runs + run];
+  }
+  JK_DEVICE RunSummary& Summary(uint32_t run) const {
+    return reinterpret_cast<RunSummary*>(&Codes(0, 2))[run];
+  }
+
+  // Neighbouring lanes hold the chunks of a run. The whole warp must call it.
+  JK_DEVICE void Put(uint32_t chunk, const Floats<kChunk>& x) const {
+    uint32_t magnitude = BitCast<uint32_t>(1e-35f);  // As an integer, NaN is the largest.
 #pragma unroll
-    for (int i = 0; i < kRun; ++i)
-      largest = fmaxf(largest, fabsf(values[i])), poison += values[i] * 0;
-    const float inverse = FastDivide(1.0f, largest * (1.0f / 127));
-    Input x = {{}, {}, largest * (1.0f / 127) + poison};
+    for (int i = 0; i < kChunk; ++i)
+      magnitude = Max(magnitude, BitCast<uint32_t>(x[i]) & 0x7fffffff);
+    magnitude = WarpReduce(magnitude, [](uint32_t a, uint32_t b) { return Max(a, b); }, kRunChunks);
+    const float scale = BitCast<float>(magnitude) * (1.0f / 127), inverse = FastDivide(1.0f, scale);
+    Packed<uint8_t, kChunk> codes;
+    int sum = 0;
 #pragma unroll
-    for (int i = 0; i < kRun / 4; ++i) {
+    for (int word = 0; word < kChunk / 4; ++word) {
       uint32_t bits[4];  // Adding 1.5 * 2^23 rounds, and leaves the integer in the low bits.
 #pragma unroll
-      for (int j = 0; j < 4; ++j)
-        bits[j] = BitCast<uint32_t>(values[4 * i + j] * inverse + 12582912.0f);
-      x.codes[i] = PermuteBytes(PermuteBytes(bits[0], bits[1], 0x40),
-                                PermuteBytes(bits[2], bits[3], 0x40), 0x5410);
-      x.sums[i / kGroupWords] = DotBytes(x.codes[i], 0x01010101, x.sums[i / kGroupWords]);
+      for (int i = 0; i < 4; ++i)
+        bits[i] = BitCast<uint32_t>(x[4 * word + i] * inverse + 12582912.0f);
+      codes.words[word] = PermuteBytes(PermuteBytes(bits[0], bits[1], 0x40),
+                                       PermuteBytes(bits[2], bits[3], 0x40), 0x5410);
+      sum = DotBytes(codes.words[word], 0x01010101, sum);
     }
-    return x;
+    sum += ShuffleXor(sum, 1);
+    const uint32_t run = chunk / kRunChunks, half = chunk / 2 % 2;
+    if (run >= runs) return;
+    StorePacked(reinterpret_cast<uint8_t*>(&Codes(run, half)) + chunk % 2 * kChunk, codes);
+    if (chunk % 2 == 0) Summary(run).sums[half] = sum;
+    if (chunk % kRunChunks == 0) Summary(run).scale = scale + scale * 0;
   }
 
-  JK_DEVICE void Read(const LinearArgs& args, uint32_t row, uint32_t piece) {
-    weights.Read(args.quantized, row, piece);
-  }
-
-  JK_DEVICE float AddDot(const Input& x, float sum) const {
+  // Returns this thread's part of the sum of squares.
+  template <typename T>
+  JK_DEVICE float Fill(const LinearArgs& args) const {
+    constexpr int kAtOnce = 4 / sizeof(T);
+    const uint32_t chunks = runs * kRunChunks;
+    float squares = 0;
+#pragma unroll 1
+    for (uint32_t start = 0; start < chunks; start += kAtOnce * kThreads) {
+      const auto chunk = [&](int i) { return start + i * kThreads + threadIdx.x; };
+      InputChunk<T> inputs[kAtOnce];
 #pragma unroll
-    for (int group = 0; group < F::kRunGroups; ++group) {
-      int dot = -F::kZero * x.sums[group];
+      for (int i = 0; i < kAtOnce; ++i) inputs[i].Read(args, Min(chunk(i), chunks - 1));
 #pragma unroll
-      for (int i = group * kGroupWords; i < (group + 1) * kGroupWords; ++i) {
-        dot = DotBytes(weights.Word(i), x.codes[i], dot);
+      for (int i = 0; i < kAtOnce; ++i) {
+        float own = 0;
+        Put(chunk(i), inputs[i].Weighted(args, own));
+        if (chunk(i) < chunks) squares += own;
       }
-      const GroupScale w = weights.header.Scale(group);
-      sum += (F::kHasMinimum ? w.scale * dot - w.minimum * x.sums[group] : w.scale * dot) * x.scale;
     }
-    return sum;
+    return squares;
   }
 };
 
-// Sums each of kCount values over the warp, and gives lane l sum l / (kWarpSize / kCount). Each
-// round halves the values that a lane holds, so this takes few more shuffles than one sum would.
-template <int kCount>
-JK_DEVICE float ScatterSums(float (&values)[kCount]) {
-  int bit = kWarpSize / 2;
+template <typename F>
+JK_DEVICE float DotRun(const StoredRun<F>& weights, const RoundedInput::Half (&codes)[2],
+                       RunSummary x) {
+  constexpr int kGroupWords = F::kGroup / 4;
+  float total = 0;
 #pragma unroll
-  for (int half = kCount / 2; half > 0; half /= 2, bit /= 2) {
-    const bool upper = threadIdx.x & bit;
+  for (int group = 0; group < F::kRunGroups; ++group) {
+    const int sum = F::kRunGroups == 1 ? x.sums[0] + x.sums[1] : x.sums[group];
+    int dot = -F::kZero * sum;
 #pragma unroll
-    for (int i = 0; i < half; ++i) {
-      const float first = values[i], second = values[i + half];
-      values[i] = (upper ? second : first) + ShuffleXor(upper ? first : second, bit);
+    for (int i = group * kGroupWords; i < (group + 1) * kGroupWords; ++i) {
+      dot = DotBytes(weights.Word(i), codes[i / 4].words[i % 4], dot);
     }
+    const GroupScale w = weights.header.Scale(group);
+    total += F::kHasMinimum ? w.scale * dot - w.minimum * sum : w.scale * dot;
   }
-  return WarpReduce(values[0], Plus{}, kWarpSize / kCount);
+  return total * x.scale;
 }
 
-// Rounds as a stored result would be.
-JK_DEVICE float RoundTo(DType dtype, float value) {
-  if (dtype == DType::kFloat32) return value;
-  const uint32_t bits = Narrow(dtype, value);
-  return dtype == DType::kBFloat16 ? UnpackPair<BFloat16>(bits).x : UnpackPair<Float16>(bits).x;
-}
+// Narrow codes need fewer registers, and more blocks to keep as many bytes in flight.
+template <typename F>
+constexpr int kResidentBlocks =
+    F::kLowBits + F::kHighBits <= 4 && !F::kHasTable && F::kFactorBytes < 2 ? 3 : 2;
 
-// The blockDim.x threads with one threadIdx.y share kRows rows: two halves that adjoin, or with
-// SwiGLU, the gates and their partners.
-template <typename T, typename Piece>
-__global__ void __launch_bounds__(kThreads, Piece::kResidentBlocks)
+// A warp's kRows rows at a time are two halves that adjoin, or with SwiGLU, gates and partners.
+template <typename F, int kRows>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<F>)
     MatvecKernel(const LinearArgs args) {
-  constexpr int kRows = Piece::kRows, kHalf = kRows / 2;
-  const uint32_t outputs = args.gated ? kHalf : kRows,
-                 width = args.gated ? args.rows / 2 : args.rows;
-  const uint32_t first = (blockIdx.x * blockDim.y + threadIdx.y) * outputs;
-  const uint32_t second = first + (args.gated ? width : kHalf), last = args.rows - 1;
-  const uint32_t pieces = static_cast<uint32_t>(args.width) / Piece::kValues;
+  constexpr int kHalf = kRows / 2, kTrips = kLoads / kRows, kRowLanes = kWarpSize / kRows;
+  AdmitNextKernel();
+  const uint32_t lane = threadIdx.x % kWarpSize, runs = args.quantized.runs;
+  const uint32_t outputs = args.Outputs(), own_outputs = args.gated ? kHalf : kRows;
+  uint32_t first = (blockIdx.x * kWarps + threadIdx.x / kWarpSize) * own_outputs, start = 0;
+
+  StoredRun<F> weights[kTrips][kRows];
+  const auto read_weights = [&] {
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      const int trip = i % kTrips, r = i / kTrips;
+      const uint32_t row = first + r % kHalf + (r < kHalf ? 0 : args.gated ? outputs : kHalf);
+      const uint32_t run = start + trip * kWarpSize + lane;
+      if (run < runs) weights[trip][r].Read(args.quantized, Min<uint32_t>(row, args.rows - 1), run);
+    }
+  };
+  read_weights();
+  PrefetchNorm(args);
+  AwaitEarlierKernels();
+
+  const RoundedInput x{runs};
+  float squares = args.x.dtype == DType::kFloat32    ? x.Fill<float>(args)
+                  : args.x.dtype == DType::kBFloat16 ? x.Fill<BFloat16>(args)
+                                                     : x.Fill<Float16>(args);
+  if (args.norm) squares = BlockReduce<kThreads>(squares, Plus{});
+  __syncthreads();
 
   float sums[kRows] = {};
 #pragma unroll 1
-  for (uint32_t piece = threadIdx.x; piece < pieces; piece += blockDim.x) {
-    // Loads come back in order, so asking for x first lets its rounding overlap the wait.
-    const auto stored_x =
-        LoadPacked<Piece::kValues>(static_cast<const T*>(args.x.data) + piece * Piece::kValues);
-    Piece weights[kRows];
+  while (first < outputs) {
+    const bool ends = start + kTrips * kWarpSize >= runs;
+    const bool finishes = ends && lane % kRowLanes == 0 && lane / kRowLanes < own_outputs;
+    const Results<1> result(args, 0, first + lane / kRowLanes, finishes);
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) {
-      weights[i].Read(args, Min((i < kHalf ? first : second) + i % kHalf, last), piece);
+    for (int trip = 0; trip < kTrips; ++trip) {
+      if (const uint32_t run = start + trip * kWarpSize + lane; run < runs) {
+        const RoundedInput::Half codes[2] = {x.Codes(run, 0), x.Codes(run, 1)};
+        const RunSummary summary = x.Summary(run);
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) sums[r] += DotRun(weights[trip][r], codes, summary);
+      }
     }
-    const typename Piece::Input x = Piece::Prepare(Unpack(stored_x));
+    start = ends ? 0 : start + kTrips * kWarpSize;
+    if (ends) first += gridDim.x * kWarps * own_outputs;
+    if (first < outputs) read_weights();
+    if (!ends) continue;
+    const float sum = ScatterSums(sums), partner = ShuffleXor(sum, kWarpSize / 2);
+    if (result) result.Finish(args, {{{sum}}, {{partner}}, squares});
 #pragma unroll
-    for (int i = 0; i < kRows; ++i) sums[i] = weights[i].AddDot(x, sums[i]);
+    for (float& spent : sums) spent = 0;
   }
-
-  __shared__ float all_partials[kThreads / kWarpSize][kRows];
-  const int warps = blockDim.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  const auto partials = all_partials + threadIdx.y * warps;
-  const float partial = ScatterSums(sums);
-  if (lane % (kWarpSize / kRows) == 0) {
-    partials[threadIdx.x / kWarpSize][lane / (kWarpSize / kRows)] = partial;
-  }
-  __syncthreads();
-  const uint32_t i = threadIdx.x;
-  if (i >= outputs || first + i >= width) return;
-  float y = 0, up = 0;
-#pragma unroll
-  for (int warp = 0; warp < kThreads / kWarpSize; ++warp) {
-    if (warp < warps) y += partials[warp][i], up += partials[warp][i | kHalf];
-  }
-  y = WithBias(args, first + i, y);
-  if (args.gated) {
-    const float gate = RoundTo(args.y_dtype, y);
-    y = gate * FastDivide(1.0f, 1.0f + FastExp2(gate * -1.44269504f)) *
-        RoundTo(args.y_dtype, WithBias(args, second + i, up));
-  }
-  StoreResult(args, first + i, y);
 }
 
-template <typename T, typename Piece>
+template <typename F, int kRows>
 void LaunchMatvec(const Device& device, const LinearArgs& args) {
-  const int64_t pieces = args.width / Piece::kValues;
-  const int threads = CeilDiv(CeilDiv(pieces, CeilDiv(pieces, kThreads)), kWarpSize) * kWarpSize;
-  const dim3 block(threads, kThreads / threads);
-  Launch(MatvecKernel<T, Piece>, {Blocks(args.rows, Piece::kRows * block.y), block}, device, args);
+  const int64_t shares = CeilDiv(args.rows, kRows * kWarps);
+  const int64_t rounds = CeilDiv(shares, kResidentBlocks<F> * Multiprocessors());
+  const size_t shared_bytes = args.quantized.runs * RoundedInput::kRunBytes;
+  LaunchEarly(MatvecKernel<F, kRows>, {Blocks(shares, rounds), kThreads, shared_bytes}, device,
+              args);
 }
 
 }  // namespace
 
-void Matvec(const Device& device, const LinearArgs& args) {
-  VisitFloat(args.x.dtype, [&](auto x_type) {
-    using T = decltype(x_type);
-    if (args.dense) {
-      Require(args.width % 8 == 0 && Aligned(args.dense.data), "the weight is misaligned");
-      Require(args.rows * args.width / 8 <= UINT32_MAX, "the weight is too large");
-      VisitFloat(args.dense.dtype, [&](auto weight_type) {
-        LaunchMatvec<T, DensePiece<decltype(weight_type)>>(device, args);
-      });
-    } else {
-      VisitFormat(args.quantized.qtype, [&](auto format) {
-        LaunchMatvec<T, QuantizedPiece<decltype(format)>>(device, args);
-      });
-    }
+void QuantizedMatvec(const Device& device, const LinearArgs& args) {
+  VisitFormat(args.quantized.qtype, [&](auto format) {
+    // A short row leaves a lane too little to ask for.
+    if (args.quantized.runs <= kWarpSize) return LaunchMatvec<decltype(format), 8>(device, args);
+    LaunchMatvec<decltype(format), 2>(device, args);
   });
 }
 

@@ -1,4 +1,4 @@
-// y = x weight^T + bias, for dense or quantised weights.
+// y = x weight^T + bias, for dense or quantised weights, and what a few tokens fuse with it.
 #pragma once
 
 #include "common/block_formats.h"
@@ -13,13 +13,19 @@ struct LinearArgs {
   QuantizedMatrix quantized;
   AnyFloats bias;
   float bias_share;  // Below 1 where several devices' results will be added up.
-  // With `gated`, y is [tokens, rows / 2]: SwiGLU of the two halves. GPUs only, for one token.
-  bool gated;
+  AnyFloats norm;    // If present, x stands for rms_norm(x, norm, eps).
+  float eps;
+  bool gated;            // y is [tokens, rows / 2]: SwiGLU of the two halves.
+  const void* residual;  // Like y, and added to it. Never with `gated`.
   void* y;
   DType y_dtype;
   // For x in the form that the kernel reads.
   void* scratch;
   int64_t scratch_bytes;
+  // The CPU's room for the norm, like x, and for the two halves, [tokens, rows] of y's type.
+  void *normed, *halves;
+
+  JK_INLINE int64_t Outputs() const { return rows >> gated; }
 
   // The scratch, aligned to 64 bytes. Throws unless it holds `count` of T.
   template <typename T>
