@@ -93,6 +93,21 @@ def _plain_step(config: Any, weights: Any, table: Any, tokens: Any, start: Any, 
     return logits, logits.argmax(axis=-1)[:, None], start + tokens.shape[1], caches
 
 
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=6)
+def _plain_steps(config: Any, weights: Any, table: Any, forced: Any, *state: Any) -> Any:
+    """A step for each row of `forced`, whose ids, unless negative, replace the newest tokens."""
+
+    def step(state: Any, ids: jax.Array) -> Any:
+        tokens = jnp.where(ids[:, None] < 0, state[0], ids[:, None])
+        logits, *state = _plain_step(config, weights, table, tokens, *state[1:])
+        return tuple(state), logits
+
+    if len(forced) > 1:
+        return jax.lax.scan(step, state, forced)
+    state, logits = step(state, forced[0])
+    return state, logits[None]
+
+
 def _seconds_a_step(run_steps: Callable[[int], Any]) -> float:
     run_steps(WARM_UP)
     times = []
@@ -122,34 +137,35 @@ class PlainJax:
         self.config, self.prompts = model.config, prompts
         self.dtype = jnp.dtype(jnp.bfloat16 if timing.on_gpu() else jnp.float32)  # the faster
         weights = plain_decoder.weights_of(model, self.dtype)
-        self.call = functools.partial(_plain_step, self.config, weights, model.rope.table[...])
+        self.constants = (self.config, weights, model.rope.table[...])
+        self.steps_a_call = 4 if timing.on_gpu() else 1  # as `generate` runs them
 
-    def step(self, tokens: Any) -> None:
-        self.logits, self.tokens, *self.state = self.call(tokens, *self.state)
+    def steps(self, forced: Any) -> jax.Array:
+        self.state, logits = _plain_steps(*self.constants, forced, *self.state)
+        return logits
 
-    def prefill(self) -> Any:
+    def prefill(self) -> jax.Array:
         batch, length = self.prompts.shape
         caches = plain_decoder.empty_caches(self.config, batch, length + 128, self.dtype)
-        self.state = [jnp.int32(0), caches]
-        self.step(self.prompts)
-        return self.tokens.block_until_ready()
+        logits, *self.state = _plain_step(*self.constants, self.prompts, jnp.int32(0), caches)
+        return logits.block_until_ready()
 
     def disagreement(self, ids: np.ndarray) -> float:
         """How far our choices rank below the best logit: 0 is the best, and 1 a random guess."""
-        self.prefill()
-        gaps = []
-        for chosen in ids:
-            logits = np.asarray(self.logits, np.float32)
-            best = logits.max(axis=1)
-            gaps.append((best - logits[np.arange(len(chosen)), chosen]) / (best - logits.mean(1)))
-            self.step(chosen[:, None])
-        return float(np.mean(gaps))
+        rows = [self.prefill()[None]]
+        if len(ids) > 1:
+            rows += map(self.steps, ids.reshape(-1, self.steps_a_call, ids.shape[1]))
+        logits = np.concatenate(rows)[: len(ids)].astype(np.float32)
+        best, chosen = logits.max(axis=2), np.take_along_axis(logits, ids[..., None], 2)[..., 0]
+        return float(np.mean((best - chosen) / (best - logits.mean(axis=2))))
 
     def decode_seconds(self) -> float:
+        free = jnp.full((self.steps_a_call, len(self.prompts)), -1, jnp.int32)
+
         def run_steps(count: int) -> None:
-            for _ in range(count):
-                self.step(self.tokens)
-            self.tokens.block_until_ready()
+            for _ in range(count // self.steps_a_call):
+                logits = self.steps(free)
+            logits.block_until_ready()
 
         self.prefill()
         return _seconds_a_step(run_steps)
@@ -222,12 +238,12 @@ def _write_gguf(model: models.Decoder, path: Path) -> None:
     writer.close()
 
 
-def _floor(model: models.Decoder, tokens_in_cache: int) -> float:
-    """The time in which a copy moves as many bytes as one step must read."""
+def _bytes_read(model: models.Decoder, tokens_in_cache: int) -> int:
+    """What one step must read."""
     config = model.config
     head = model.embedding if model.head is None else model.head
     cache = 2 * 2 * config.num_layers * config.num_kv_heads * config.head_dim * tokens_in_cache
-    return timing.copy_seconds(size_of(model.layers, head) + cache)
+    return size_of(model.layers, head) + cache
 
 
 def measure(
@@ -251,7 +267,8 @@ def measure(
         label: peer.decode_seconds() if phase == "decode" else timing.wall_seconds(peer.prefill, 3)
         for label, peer in peers.items()
     }
-    return Result(name, seconds, times, _floor(model, batch * context), error)
+    size = _bytes_read(model, batch * context)
+    return Result(name, seconds, times, timing.copy_seconds(size), error, inputs=size)
 
 
 def _row(model: str, config: models.Config, *case: Any, target: Target | None) -> SelfTimedRow:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import statistics
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +18,7 @@ from bench.model import QWEN3_06B, SMOLLM2_135M, random_model
 from jaxkernels import models
 
 OPTIMIZER = optax.adamw(1e-5)
+STEPS = 10
 
 
 def _compile(
@@ -40,6 +43,16 @@ def _gigabytes(step: timing.Repeated) -> float:
     return (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 1e9
 
 
+def _seconds_a_step(step: timing.Repeated) -> float:
+    """As in a training loop, the host prepares a step while the device runs the one before."""
+    state, *constants = step.args
+    start = time.perf_counter()
+    for _ in range(STEPS):
+        *_, state = step.compiled(state, *constants)
+    step.args[0] = jax.block_until_ready(state)
+    return (time.perf_counter() - start) / STEPS
+
+
 def measure(name: str, config: models.Config, batch: int, length: int) -> Result:
     model = random_model(config)
     tokens = jax.random.randint(jax.random.key(0), (batch, length + 1), 0, config.vocab_size)
@@ -56,8 +69,10 @@ def measure(name: str, config: models.Config, batch: int, length: int) -> Result
         raise AssertionError(f"{name}: the loss or the gradient's norm is off by {error:.2g}")
     name += f", {_gigabytes(ours):.2f} GB against {_gigabytes(plain):.2f}"
     floor = timing.copy_seconds(6 * size_of(params))  # weights and two moments, in and out
-    peers = {"XLA": timing.wall_seconds(plain, 4)}
-    return Result(name, timing.wall_seconds(ours, 4), peers, floor, error)
+    # They take turns, since a GPU slows as it nears its power limit.
+    turns = [[_seconds_a_step(step) for step in (ours, plain)] for _ in range(3)]
+    seconds, peer = map(statistics.median, zip(*turns, strict=True))
+    return Result(name, seconds, {"XLA": peer}, floor, error)
 
 
 def rows() -> Iterator[SelfTimedRow]:
