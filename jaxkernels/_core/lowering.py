@@ -72,6 +72,11 @@ def _runs_natively(call: Invocation, platform: str | None) -> bool:
     return False
 
 
+def native(call: Invocation, platform: str) -> Callable[..., list[Any]] | None:
+    """What the call lowers to on one device, or None if that is the reference."""
+    return _native(call, platform) if _runs_natively(call, platform) else None
+
+
 def rule(platform: str | None, ctx: Any, *operands: Any, call: Invocation) -> Any:
     local: Callable[..., list[Any]] = call.reference
     if _runs_natively(call, platform):

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 import jaxkernels as jk
 from jaxkernels import blocks
+from jaxkernels._core.sequence import in_sequence
 from jaxkernels.models._decoder import Decoder
 from jaxkernels.nnx import PagedCache
 
@@ -66,13 +67,21 @@ class Steps:
         self._graph, self._tree = graph, tree
         self.replicated = replicated
         self.mesh: Any = replicated.mesh if isinstance(replicated, NamedSharding) else None
-        self.platform: str = next(iter(replicated.device_set)).platform  # type: ignore[attr-defined]
+        device: Any = next(iter(replicated.device_set))
+        self.platform: str = device.platform
+        # Only there do the kernels of a sequence overlap.
+        self._in_sequence = self.mesh is None and "cuda" in device.client.platform_version
         # Fixed, so that a program's results are exactly what it was compiled to take.
         state = State(by_head, *[replicated] * 4)  # type: ignore[arg-type, call-arg]
         self.start = jax.jit(_start, static_argnums=range(6), out_shardings=state)
         self.prefill = jax.jit(self._prefill, donate_argnums=1, out_shardings=(state, replicated))
         self.decode = jax.jit(
-            self._decode, static_argnums=3, donate_argnums=1, out_shardings=(state, replicated)
+            self._decode,
+            static_argnums=3,
+            donate_argnums=1,
+            out_shardings=(state, replicated),
+            # XLA counts a sequence as one command, and would make no graph of so few.
+            compiler_options={"xla_gpu_graph_min_graph_size": 1} if self._in_sequence else None,
         )
 
     def put(self, tree: Any) -> Any:
@@ -117,7 +126,10 @@ class Steps:
             jnp.where(state.active, state.positions + 1, 0),
         )
         state = state._replace(count=state.count + 1)
-        caches, tokens = self._draw(weights, state, request, state.tokens, state.positions, pages)
+        draw = functools.partial(
+            self._draw, weights, state, request, state.tokens, state.positions, pages
+        )
+        caches, tokens = in_sequence(draw, "cuda") if self._in_sequence else draw()
         positions = state.positions + state.active
         active = state.active & _continues(request, tokens, positions)
         emitted = jnp.where(state.active, tokens, NO_TOKEN)

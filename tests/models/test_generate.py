@@ -1,5 +1,6 @@
 """Paged, batched generation."""
 
+import dataclasses
 import json
 
 import jax
@@ -11,6 +12,7 @@ from flax import nnx
 from jaxkernels import blocks, models
 from jaxkernels.models import _generate, _steps
 from tests.models.model_files import DATA, SMOLLM2, edited_copy, recorded, smollm2_folder, tiny
+from tests.support import kernels
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
@@ -128,6 +130,23 @@ def test_the_caches_are_updated_in_place():
         memory = program.lower(weights, state, request, extra).compile().memory_analysis()
         assert memory.alias_size_in_bytes >= 4 * one_array
         assert memory.temp_size_in_bytes < one_array / 2
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+def test_a_decode_step_is_six_calls_a_layer_or_one_sequence(batch):
+    config = dataclasses.replace(
+        tiny("qwen3").config, features=64, hidden_features=128, head_dim=64
+    )
+    model = models.Decoder(config, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    steps, weights = _steps.steps_for(model)
+    layers, rows = config.num_layers, np.zeros(batch, np.int32)
+    state = steps.start.eval_shape(batch, layers, 4, config.num_kv_heads, 64, model.dtype)
+    request = _steps.Request(np.zeros((batch, 4), np.int32), rows, rows, None)
+    expected = {"linear_fused": 4 * layers + 1, "argmax": 1}
+    expected |= {"rope_qkv_to_cache": layers, "paged_attention": layers}
+    if "cuda" in jax.devices()[0].client.platform_version:
+        expected = {"sequence": 1}
+    assert kernels(steps.decode.lower(weights, state, request, 1).compile()) == expected
 
 
 def test_generate_leaves_the_model_as_it_was():
