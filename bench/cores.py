@@ -70,9 +70,7 @@ OPS: dict[str, tuple[Callable[[], Any], str | None]] = {
 
 def _op_timer(make: Callable[[], Any]) -> Timer:
     function, args = make()
-    # Results replace the last ones. Page faults for new memory would take longer than the ops.
-    results = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
-    run = timing.Repeated(lambda _, *args: (function(*args),), [results, *jax.device_put(args)], 0)
+    run = timing.overwriting(function, args)
     checksum = float(np.abs(np.asarray(jax.tree.leaves(run())[0])[:64].astype(np.float32)).sum())
 
     def timer() -> dict[str, float]:

@@ -63,10 +63,13 @@ def measure(name: str, case: Case, work: float = TIMES, donate: int | None = Non
     """A case that donates is a model, whose logits are only checked to be finite."""
     growth, small = Growth(name, work, [], [], []), None
     for factor in (1, TIMES):
-        run = timing.Repeated(*case(factor), donate, UNTUNED if timing.on_gpu() else None)
+        if timing.on_gpu() or donate is not None:
+            run = timing.Repeated(*case(factor), donate, UNTUNED if timing.on_gpu() else None)
+        else:
+            run = timing.overwriting(*case(factor))
         output = run()
         first = jax.tree.leaves(output)[0]
-        small = first if small is None or donate is not None else small
+        small = jnp.copy(first) if small is None or donate is not None else small
         if not (error := float(relative_error(first[: len(small)], small))) <= 2e-2:
             raise AssertionError(f"the result at {factor} times the size is off by {error:.2g}")
         del first, output
@@ -167,7 +170,6 @@ def rows() -> Iterator[SelfTimedRow]:
         tokens, batch, context, prompt, width = 4096, 8, 4096, 2048, 4096
         label, config, history = "Qwen3-0.6B", QWEN3_06B, 1024
     else:
-        # Results stay under 32 MiB, above which glibc maps fresh pages for each.
         tokens, batch, context, prompt, width = 256, 2, 2048, 256, 512
         label, config, history = "SmolLM2", SMOLLM2_135M, 256
     for op in (qk_norm_rope, add_rms_norm, swiglu):

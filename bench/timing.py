@@ -45,6 +45,13 @@ class Repeated:
         return result
 
 
+def overwriting(function: Callable[..., Any], args: Sequence[Any]) -> Repeated:
+    """Each result, as a 1-tuple, replaces the last. On a CPU, the page faults of a large new array
+    can take longer than the op."""
+    results = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
+    return Repeated(lambda _, *args: (function(*args),), [results, *jax.device_put(args)], 0)
+
+
 @functools.cache
 def _cache_filler() -> Repeated:
     """Reads three times the last cache's size, on every core."""
