@@ -28,7 +28,8 @@ def test_a_wrong_result_is_not_timed():
 def test_a_broken_or_wrong_peer_costs_only_itself():
     foreign = {"NumPy": lambda x: partial(np.negative, np.array(x)), "broken": broken}
     target = harness.faster_than("wrong", 1)
-    result = harness.measure(row(peers={"wrong": jnp.positive}, foreign=foreign, target=target))
+    options = {"foreign": foreign, "target": target, "wall_clock": True}  # NumPy has no kernel.
+    result = harness.measure(row(peers={"wrong": jnp.positive}, **options))
     assert list(result.peers) == ["XLA", "NumPy"]
     assert "no compiler" in result.failed_peers["broken"]
     assert "off by 2" in result.failed_peers["wrong"]
