@@ -24,6 +24,7 @@ MATRIX_KERNELS = {
     "paged prefill": r"::PrefillKernel<",
     "sparse attention": r"::SparseAttentionKernel<",
     "small-batch linear": r"::MatmulKernel<",
+    "small-batch dense linear": r"::DenseKernel<",
 }
 # Those that must also fit in their registers.
 COMMON_HEAD_SIZES = r"Format<[^<>]*, (64|128)>"
