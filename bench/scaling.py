@@ -24,6 +24,7 @@ from jaxkernels.nnx import PagedCache
 TIMES, HEADS, KV_HEADS, DIM, PAGE = 10, 32, 8, 128, 16
 NOISE = 1.25  # Time may grow by this much more than the work.
 SMALL_MEMORY = 2**20  # Growth from less than this is measured from this.
+GEMM_WORKSPACE = 2**25  # what XLA adds on a GPU, whatever the size, once a product goes to cuBLAS
 # Tuning XLA's products for each shape would take longer than all the rest.
 UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
@@ -44,7 +45,10 @@ class Growth:
     def record(self) -> dict[str, Any]:
         time = self.seconds[1] / self.seconds[0]
         # Memory must be linear even where work is quadratic.
-        memory = max(b / max(a, SMALL_MEMORY) for a, b in (self.temporaries, self.peak))
+        small, large = self.temporaries
+        if timing.on_gpu() and small < GEMM_WORKSPACE <= large:
+            large -= GEMM_WORKSPACE
+        memory = max(b / max(a, SMALL_MEMORY) for a, b in ((small, large), self.peak))
         met = time <= NOISE * self.work and memory <= 1.02 * TIMES
         return {**dataclasses.asdict(self), "time_growth": time, "met": met}
 
