@@ -207,6 +207,14 @@ def test_a_fused_call_maps_and_differentiates(rng):
         assert_rows_close(actual, f64(expected), "float32")
 
 
+def test_fusion_exports_for_any_number_of_tokens(rng):
+    x, weight, norm = (normal(rng, shape, "bfloat16") for shape in ((3, 64), (64, 64), (64,)))
+    layer = jax.jit(lambda x: jk.linear(x, weight, norm=norm, eps=0.25, residual=x))
+    any_tokens = jax.ShapeDtypeStruct(jax.export.symbolic_shape("tokens, 64"), x.dtype)
+    exported = jax.export.export(layer, disabled_checks=jk.export_checks())(any_tokens)
+    assert_rows_close(exported.call(x), fused_oracle(x, weight, None, norm, False, x), x.dtype)
+
+
 @pytest.mark.parametrize("tokens", [1, 20])
 def test_nan_in_a_fused_call_stays_where_it_belongs(tokens, rng):
     x, weight, residual = (

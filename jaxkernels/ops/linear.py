@@ -170,7 +170,7 @@ _LINEAR = Op(
 def _has_fused_kernel(x: Shaped, weight: Any, **planes: Any) -> bool:
     """Where this is false, a GPU's GEMM is faster."""
     tokens, (rows, width) = _tokens(x), weight_shape(weight, **planes)
-    if not (tokens and rows and width) or width % 8:
+    if jax.export.is_symbolic_dim(tokens) or not (tokens and rows and width) or width % 8:
         return False
     if weight is None or not x.dtype == weight.dtype == jnp.bfloat16 or width % 64:
         return tokens == 1 and (weight is not None or width <= _MAX_MATVEC_WIDTH)
