@@ -110,21 +110,16 @@ class Attention(nnx.Module):
     ) -> jax.Array:
         """`x` is `[..., T, features]`; with `pages` it is `[T, features]`, and fills the cache."""
         x = _promote(x, self.dtype, self.param_dtype)
-        return self._attend(
-            functools.partial(blocks.self_attention, x),
-            rope,
-            positions,
-            x.shape[-2],
-            segment_ids,
-            pages,
-        )
+        if positions is None and pages is None:
+            positions = default_positions(x.shape[-2], segment_ids, rope.table.get_value())
+        block = functools.partial(blocks.self_attention, x)
+        return self._attend(block, rope, positions, segment_ids, pages)
 
     def _attend(
         self,
         block: Callable[..., tuple[Any, jk.KVCache | None]],
         rope: RotaryEmbedding,
         positions: jax.Array | None,
-        length: int,
         segment_ids: jax.Array | None,
         pages: blocks.Pages | None,
     ) -> Any:
@@ -132,16 +127,13 @@ class Attention(nnx.Module):
         cache = None if pages is None else self.cache
         if pages is not None and (cache is None or positions is None):
             raise ValueError("Attention: with pages, call init_cache first, and pass positions")
-        table = rope.table.get_value()
-        if positions is None:
-            positions = default_positions(length, segment_ids, table)
         qk_norm: Any = None
         if self.q_norm is not None and self.k_norm is not None:
             qk_norm = (self.q_norm.weight, self.k_norm.weight)
         y, filled = block(
             blocks.AttentionWeights(as_projection(self.qkv), as_projection(self.out), qk_norm),
             positions,
-            table,
+            rope.table.get_value(),
             num_heads=self.num_heads,
             num_kv_heads=self.num_kv_heads,
             eps=self.epsilon,
@@ -283,8 +275,6 @@ class DecoderBlock(nnx.Module):
         stream = x if isinstance(x, blocks.Stream) else blocks.Stream(x)
         stream = jax.tree.map(lambda part: _promote(part, self.dtype, self.param_dtype), stream)
         forward = nnx.remat(_forward) if self.remat and pages is None else _forward
-        if pages is not None and _is_unmodified(self, stream.base.dtype):
-            forward = _fused_forward
         stream = forward(self, stream, rope, positions, segment_ids, pages)
         return stream if isinstance(x, blocks.Stream) else stream.total()
 
@@ -297,6 +287,13 @@ def _forward(
     segment_ids: jax.Array | None,
     pages: blocks.Pages | None,
 ) -> blocks.Stream:
+    if pages is not None and _is_unmodified(block, stream.base.dtype):
+        # Given whole blocks, a decode step's projections also do the norms and the additions.
+        attend = functools.partial(blocks.attention_block, stream, block.attention_norm.weight)
+        stream = block.attention._attend(attend, rope, positions, segment_ids, pages)
+        norm = block.feed_forward_norm
+        feed = functools.partial(blocks.feed_forward, stream, norm.weight, eps=norm.epsilon)
+        return block.feed_forward._feed(feed)
     y, total = _normalize(stream, block.attention_norm)
     y = block.attention(y, rope, positions, segment_ids=segment_ids, pages=pages)
     y, total = _normalize(blocks.Stream(total, y), block.feed_forward_norm)
@@ -310,23 +307,6 @@ def _is_unmodified(block: DecoderBlock, dtype: Dtype) -> bool:
         (type(attention), type(feed_forward)) == (Attention, FeedForward)
         and block.attention_norm.epsilon == attention.epsilon
         and all(layer.dtype in (None, dtype) for layer in (attention, feed_forward))
-    )
-
-
-def _fused_forward(
-    block: DecoderBlock,
-    stream: blocks.Stream,
-    rope: RotaryEmbedding,
-    positions: jax.Array | None,
-    segment_ids: jax.Array | None,
-    pages: blocks.Pages | None,
-) -> blocks.Stream:
-    """`_forward`, where a decode step's projections also do the norms and the additions."""
-    attend = functools.partial(blocks.attention_block, stream, block.attention_norm.weight)
-    stream = block.attention._attend(attend, rope, positions, len(stream.base), segment_ids, pages)
-    norm = block.feed_forward_norm
-    return block.feed_forward._feed(
-        functools.partial(blocks.feed_forward, stream, norm.weight, eps=norm.epsilon)
     )
 
 

@@ -110,9 +110,7 @@ def embedding(
         dtype = jnp.float32 if dense is None else dense.dtype
     name = check.float_dtype("dtype", dtype).name
     count = weights.weight_shape(**arguments)[0]
-    split_rows = count > 1 and weights.may_be_split(
-        arguments["codes"] if dense is None else dense, 0
-    )
+    split_rows = count > 1 and weights.weight_may_be_split(0, **arguments)
     y = _EMBEDDING(
         ids=ids,
         row_ids=jnp.arange(count, dtype=jnp.int32) if split_rows else None,

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, like, public
+from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, public
 from jaxkernels.ops import weights
 from jaxkernels.ops.dequantize import dequantize_slab
 from jaxkernels.ops.rms_norm import rms_norm
@@ -177,13 +177,14 @@ def _has_fused_kernel(x: Shaped, weight: Any, **planes: Any) -> bool:
     return tokens <= (32 if rows * width <= 2**24 else 16)
 
 
+def _splits_input(x: jax.Array, weight: dict[str, Any]) -> bool:
+    return weights.may_be_split(x, -1) or weights.weight_may_be_split(1, **weight)
+
+
 def fuses(x: jax.Array, weight: Weight) -> bool:
     """Whether, for the tokens and type of `x`, a norm, activation and residual share one kernel."""
     arguments = weights.weight_arguments(Checker("linear"), weight)
-    matrix = arguments["codes"] if arguments["qtype"] else arguments["weight"]
-    split = any(
-        weights.may_be_split(array, axis) for array, axis in ((x, -1), (matrix, 0), (matrix, 1))
-    )
+    split = _splits_input(x, arguments) or weights.weight_may_be_split(0, **arguments)
     return not split and _has_fused_kernel(x, **arguments)
 
 
@@ -207,7 +208,7 @@ def _fused_scratch(backend: str, x: Shaped, norm: Any, gated: bool, **rest: Any)
     if backend != "cpu":
         return {}
     halves = _shapes(x, **rest)["y"] if gated else None
-    normed = None if norm is None else like(x)
+    normed = None if norm is None else x
     return {**_scratch(backend, x, **rest), "normed": normed, "halves": halves}
 
 
@@ -293,10 +294,8 @@ def linear(
         fusion = {"norm": norm, "eps": eps, "gated": gated, "residual": added}
         y = _LINEAR_FUSED(x=x, **arguments, **fusion, dtype=dtype, implementation=implementation)
     else:
-        matrix = arguments["codes"] if arguments["qtype"] else arguments["weight"]
-        splits_input = weights.may_be_split(x, -1) or weights.may_be_split(matrix, 1)
         # Partial sums cross devices unrounded, and kernels write no float64.
-        summed = "float32" if splits_input or dtype == "float64" else dtype
+        summed = "float32" if _splits_input(x, arguments) or dtype == "float64" else dtype
         summed = "float64" if x.dtype == jnp.float64 else summed
         x = x if norm is None else rms_norm(x, norm, eps=eps, implementation=implementation)
         y = _LINEAR(x=x, **arguments, dtype=summed, implementation=implementation).astype(dtype)

@@ -48,3 +48,8 @@ def may_be_split(array: jax.Array, axis: int) -> bool:
     sharding = jax.typeof(array).sharding
     mesh = sharding.mesh
     return sharding.spec[axis] is not None or any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
+def weight_may_be_split(axis: int, weight: Any, codes: Any, qtype: str | None, **_: Any) -> bool:
+    """`may_be_split`, for the rows (0) or the columns (1) of either kind of weight."""
+    return may_be_split(weight if qtype is None else codes, axis)

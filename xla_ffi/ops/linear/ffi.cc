@@ -27,7 +27,7 @@ void Run(const Call& call, bool gated) {
   args.normed = call.OptionalOut("normed").ExpectLike(x).data;
   args.halves = call.OptionalOut("halves").Expect(y.dtype, args.tokens * args.rows).data;
   const Buffer scratch = call.OptionalOut("scratch");
-  args.scratch = scratch.Expect(DType::kUint8, scratch.size()).data,
+  args.scratch = scratch.Expect(DType::kUint8, scratch.size()).data;
   args.scratch_bytes = scratch.size();
   Linear(call.device, args);
 }

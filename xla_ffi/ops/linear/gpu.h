@@ -11,8 +11,8 @@
 namespace jk::gpu {
 
 inline constexpr int kChunk = 8;  // values of x that a lane reads together
-inline constexpr int kMaxMatvecWidth = 1
-                                       << 15;  // of quantised weights: x must fit in shared memory
+// For quantised weights, x must fit in shared memory.
+inline constexpr int kMaxMatvecWidth = 1 << 15;
 
 void DenseMatvec(const Device& device, const LinearArgs& args);
 void QuantizedMatvec(const Device& device, const LinearArgs& args);
