@@ -20,7 +20,7 @@ from jaxkernels.nnx._layers import (
     as_projection,
     default_kernel_init,
 )
-from jaxkernels.nnx._variables import PagedCache
+from jaxkernels.nnx._variables import PagedCache, QuantizedWeight
 
 
 class Attention(nnx.Module):
@@ -274,7 +274,7 @@ class DecoderBlock(nnx.Module):
         """As `Attention`. Pass a `blocks.Stream` from block to block to fuse every addition."""
         stream = x if isinstance(x, blocks.Stream) else blocks.Stream(x)
         stream = jax.tree.map(lambda part: _promote(part, self.dtype, self.param_dtype), stream)
-        forward = nnx.remat(_forward) if self.remat and pages is None else _forward
+        forward = _recomputed if self.remat and pages is None else _forward
         stream = forward(self, stream, rope, positions, segment_ids, pages)
         return stream if isinstance(x, blocks.Stream) else stream.total()
 
@@ -298,6 +298,17 @@ def _forward(
     y = block.attention(y, rope, positions, segment_ids=segment_ids, pages=pages)
     y, total = _normalize(blocks.Stream(total, y), block.feed_forward_norm)
     return blocks.Stream(total, block.feed_forward(y))
+
+
+def _recomputed(
+    block: DecoderBlock, stream: blocks.Stream, rope: RotaryEmbedding, *context: Any
+) -> blocks.Stream:
+    # nnx.remat writes every variable back, which Flax forbids for one that `jax.grad` or `jax.jit`
+    # closes over. So it gets copies, and only what a call may change, such as an RNG, is kept.
+    block_copy, rope_copy = nnx.clone((block, rope))
+    stream = nnx.remat(_forward)(block_copy, stream, rope_copy, *context)
+    nnx.update(block, nnx.state(block_copy, nnx.Not((nnx.Param, QuantizedWeight, PagedCache))))
+    return stream
 
 
 def _is_unmodified(block: DecoderBlock, dtype: Dtype) -> bool:

@@ -136,6 +136,17 @@ def test_decoder_block_follows_flaxs_types():
     assert result(param_dtype=jnp.bfloat16).dtype == jnp.bfloat16
 
 
+def test_remat_keeps_what_a_swapped_in_layer_changes():
+    def two_calls(remat):
+        block = jkn.DecoderBlock(32, 48, 4, remat=remat, rngs=nnx.Rngs(0))
+        block.feed_forward = nnx.Dropout(0.5, rngs=nnx.Rngs(1))
+        return [block(X, jkn.RotaryEmbedding(8, 16)) for _ in range(2)]
+
+    first, second = two_calls(True)
+    assert relative_error(first, second) > 0.1
+    np.testing.assert_allclose([first, second], two_calls(False), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("make", "message"),
     [

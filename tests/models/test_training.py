@@ -1,5 +1,6 @@
 """Loaded models under Flax's transformations, Optax and Orbax, and the examples."""
 
+import functools
 import runpy
 from pathlib import Path
 
@@ -34,6 +35,17 @@ def test_gradients_match_the_reference(remat):
     assert len(jax.tree.leaves(errors)) == 2 + 2 * 8
     program = str(jax.make_jaxpr(loss)(model))
     assert ("remat" in program or "checkpoint" in program) == remat
+
+
+def test_remat_takes_state_that_jax_closes_over():
+    def adapter_gradients(remat):
+        model = models.load(DATA / "qwen3", dtype="float32", quantize="q8_0", remat=remat)
+        models.add_lora(model, 2, targets=["down"], rngs=nnx.Rngs(0))
+        graph, adapters, frozen = nnx.split(model, nnx.LoRAParam, ...)
+        return jax.jit(jax.grad(lambda own: loss(nnx.merge(graph, own, frozen))))(adapters)
+
+    close = functools.partial(np.testing.assert_allclose, atol=1e-5)
+    jax.tree.map(close, adapter_gradients(True), adapter_gradients(False))
 
 
 def test_tables_caches_and_quantised_weights_are_not_parameters():
