@@ -107,9 +107,8 @@ def _run(
     chunk_size, steps_a_call = _CPU_CALLS if steps.platform == "cpu" else _ACCELERATOR_CALLS
 
     def call(program: Any, *args: Any) -> Any:
-        if steps.mesh is None:
-            return program(*args)
-        # Never across a yield, where the caller would inherit it.
+        # The model's own mesh, or none, whatever the caller has set. Never across a yield, where
+        # the caller would inherit it.
         with jax.set_mesh(steps.mesh):
             return program(*args)
 

@@ -63,6 +63,15 @@ def test_training_and_generation_equal_one_device(kind, name, sizes):
 
 
 @axis_types
+def test_a_model_that_is_not_on_the_callers_mesh_generates(kind):
+    expected = recorded("qwen3")
+    with jax.set_mesh(make_mesh(kind, data=4)):
+        model = models.load(DATA / "qwen3", dtype="float32")
+        ids = models.generate(model, expected["prompts"], max_new_tokens=20, stop_ids=())
+    assert ids == expected["greedy"]
+
+
+@axis_types
 def test_generation_has_two_all_reduces_a_layer_and_copies_no_cache(kind):
     mesh = make_mesh(kind, model=4)
     model = models.load(DATA / "qwen3", dtype="float32", mesh=mesh)
