@@ -12,6 +12,8 @@ from jax.typing import DTypeLike
 import jaxkernels as jk
 from jaxkernels._core import Implementation
 from jaxkernels.ops.linear import fuses
+from jaxkernels.reference.linear import add_bias
+from jaxkernels.reference.precision import widen
 
 __all__ = [
     "AttentionWeights",
@@ -116,7 +118,7 @@ def project(
         if not isinstance(weight, tuple | list):
             return linear(weight, bias, activation=activation, shards=shards if activation else 1)
         y = _pack([linear(part) for part in weight], shards)
-        y = y if bias is None else y + bias
+        y = y if bias is None else add_bias(widen(y), bias, 1.0, y.dtype)
     y = y.astype(x.dtype if out_dtype is None else out_dtype)
     return jk.swiglu(y, shards=shards, implementation=implementation) if activation else y
 

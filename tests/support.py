@@ -1,5 +1,6 @@
 """What the op tests share."""
 
+import contextlib
 import re
 from collections import Counter
 
@@ -53,3 +54,9 @@ def collectives(compiled):
 
 def compile_for(function, *args, **jit_options):
     return jax.jit(function, **jit_options).lower(*args).compile()
+
+
+@contextlib.contextmanager
+def strict_promotion():
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        yield

@@ -11,8 +11,8 @@ import pytest
 
 import jaxkernels as jk
 from jaxkernels._core.backends import BACKENDS
-from tests.support import assert_rows_close, assert_same_bits, f64, normal
-from tests.test_transformations import CASES, SMOOTH, TOKENS, assert_close, loss, over
+from tests.support import assert_rows_close, assert_same_bits, f64, normal, strict_promotion
+from tests.test_transformations import CASES, SMOOTH, TOKENS, assert_close, gradient, loss, over
 
 BY_NAME = {case.name: case for case in CASES}
 
@@ -39,6 +39,19 @@ def test_x64_changes_nothing_for_float32_and_takes_any_index_type(case, rng):
         assert_same_bits(native(*converted(args, "int32", "int64")), expected)
         if any(map(is_indices, jax.tree.leaves(args))):
             assert_same_bits(native(*converted(args, "int32", "uint8")), expected)
+
+
+@over(CASES)
+@pytest.mark.parametrize("implementation", ["native", "reference"])
+def test_strict_promotion_changes_nothing(case, implementation, rng):
+    pairs = zip(case.arguments(rng, TOKENS), case.token_axes, strict=True)
+    args = [x if axis is None else converted(x, "float32", "bfloat16") for x, axis in pairs]
+    args = converted(args, "float32", "bfloat16") if case.inference_only else args
+    function = partial(case.function, implementation=implementation)
+    function = gradient(case, implementation) if case in SMOOTH else function
+    expected = jax.jit(function).lower(*args).as_text()
+    with strict_promotion():
+        assert jax.jit(function).lower(*args).as_text() == expected
 
 
 @over([case for case in CASES if case.name != "attention"])  # whose ids are not indices

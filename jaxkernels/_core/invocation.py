@@ -1,8 +1,9 @@
 """The static half of a call to an op: the one parameter of its primitive."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,6 +14,13 @@ if TYPE_CHECKING:
     from jaxkernels._core.op import Op
 
 OPS: dict[str, "Op"] = {}
+
+
+@contextlib.contextmanager
+def usual_promotion() -> Iterator[None]:
+    """An op's own functions are written for these rules, whichever the caller has chosen."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +53,7 @@ class Invocation:
         present = dict(zip(self.operands, arrays, strict=True))
         return {**dict.fromkeys(self.op.operands), **present, **dict(self.options)}
 
+    @usual_promotion()
     def results(self, arrays: Sequence[Shaped]) -> dict[str, jax.ShapeDtypeStruct]:
         return self.op.result_shapes(**self.arguments(arrays))
 
@@ -61,6 +70,7 @@ class Invocation:
         return [named[name] for name in self.results(arrays)]
 
     def reference(self, *arrays: Any, **more: Any) -> list[Any]:
+        @usual_promotion()
         def run(*arrays: Any) -> list[Any]:
             return self.unpack(arrays, self.op.reference(**self.arguments(arrays), **more))
 

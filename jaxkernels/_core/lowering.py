@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 
 from jaxkernels._core import auto, explicit
 from jaxkernels._core.backends import BACKENDS, TARGET_PREFIX
-from jaxkernels._core.invocation import Invocation
+from jaxkernels._core.invocation import Invocation, usual_promotion
 
 
 def _attribute(value: Any) -> Any:
@@ -46,6 +46,7 @@ def _native(call: Invocation, platform: str) -> Callable[..., list[Any]]:
     backend, lower = BACKENDS[platform].name, call.op.lower
     if lower is None:
         return partial(call_kernel, call, backend)
+    lower = usual_promotion()(lower)
     return lambda *arrays: call.unpack(arrays, lower(backend, **call.arguments(arrays)))
 
 

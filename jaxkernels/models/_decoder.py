@@ -14,6 +14,7 @@ from jaxkernels._flax import default_positions
 from jaxkernels.models._config import Config
 from jaxkernels.nnx import DecoderBlock, Linear, RMSNorm, RotaryEmbedding
 from jaxkernels.nnx._layers import as_projection, sharded_param
+from jaxkernels.reference.precision import widen
 
 
 class Decoder(nnx.Module):
@@ -105,7 +106,7 @@ class Decoder(nnx.Module):
         logits = self._logits(
             tokens, jnp.asarray(positions), None, self.dtype, segment_ids=segment_ids
         )
-        return logits.astype(jnp.promote_types(self.dtype, jnp.float32))
+        return widen(logits)
 
     def init_cache(self, num_pages: int, page_size: int, dtype: Dtype | None = None) -> None:
         """Give every layer an empty paged cache, for `step`."""

@@ -130,7 +130,7 @@ class Steps:
             self._draw, weights, state, request, state.tokens, state.positions, pages
         )
         caches, tokens = in_sequence(draw, "cuda") if self._in_sequence else draw()
-        positions = state.positions + state.active
+        positions = state.positions + state.active.astype(jnp.int32)
         active = state.active & _continues(request, tokens, positions)
         emitted = jnp.where(state.active, tokens, NO_TOKEN)
         return State(caches, tokens, positions, active, state.count), emitted
@@ -170,7 +170,7 @@ def _start(
 
 
 def _continues(request: Request, tokens: jax.Array, positions: jax.Array) -> jax.Array:
-    stopped = jnp.any(tokens[:, None] == request.stop_ids, axis=1)
+    stopped = jnp.any(tokens[:, None] == request.stop_ids[None], axis=1)
     return ~stopped & (positions + 1 < request.max_lengths)
 
 

@@ -12,7 +12,7 @@ from flax import nnx
 from jaxkernels import blocks, models
 from jaxkernels.models import _generate, _steps
 from tests.models.model_files import DATA, SMOLLM2, edited_copy, recorded, smollm2_folder, tiny
-from tests.support import kernels
+from tests.support import kernels, strict_promotion
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
@@ -147,6 +147,18 @@ def test_a_decode_step_is_six_calls_a_layer_or_one_sequence(batch):
     if "cuda" in jax.devices()[0].client.platform_version:
         expected = {"sequence": 1}
     assert kernels(steps.decode.lower(weights, state, request, 1).compile()) == expected
+
+
+def test_strict_promotion_changes_nothing():
+    model, expected = models.load(DATA / "qwen3", dtype="bfloat16"), recorded("qwen3")
+
+    def results():
+        ids = models.generate(model, expected["prompts"], max_new_tokens=3, temperature=0.5)
+        return ids, jax.eval_shape(nnx.grad(lambda m: m(expected["tokens"]).sum()), model)
+
+    with strict_promotion():
+        strict = results()
+    assert strict == results()
 
 
 def test_generate_leaves_the_model_as_it_was():
