@@ -78,6 +78,11 @@ class Stream(NamedTuple):
         return self.base if self.update is None else self.base + self.update
 
 
+for _kind in (AttentionWeights, FeedForwardWeights, Linear, Pages, Stream):
+    jax.export.register_namedtuple_serialization(
+        _kind, serialized_name=f"{__name__}.{_kind.__name__}"
+    )
+
 # A block returns the kind it was given.
 Hidden = TypeVar("Hidden", jax.Array, Stream)
 

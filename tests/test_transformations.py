@@ -225,7 +225,8 @@ def test_other_platforms_get_the_reference(case, rng):
 
 @over(CASES)
 def test_export(case, rng):
-    leaves, tree = jax.tree.flatten(case.arguments(rng, TOKENS))
-    flat = jax.jit(lambda *leaves: jax.tree.leaves(case.function(*tree.unflatten(leaves))))
-    exported = jax.export.export(flat, disabled_checks=jk.export_checks())(*leaves)
-    assert_same_bits(exported.call(*leaves), flat(*leaves))
+    args, function = case.arguments(rng, TOKENS), jax.jit(case.function)
+    exported = jax.export.export(function, disabled_checks=jk.export_checks())(*args)
+    assert_same_bits(exported.call(*args), function(*args))
+    pytest.importorskip("flatbuffers")
+    assert_same_bits(jax.export.deserialize(exported.serialize()).call(*args), function(*args))

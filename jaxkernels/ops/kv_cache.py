@@ -147,6 +147,14 @@ class KVCache:
         return cache
 
 
+jax.export.register_pytree_node_serialization(
+    KVCache,
+    serialized_name="jaxkernels.KVCache",
+    serialize_auxdata=str.encode,
+    deserialize_auxdata=bytes.decode,
+)
+
+
 def validate(check: Checker, cache: KVCache) -> None:
     check.choice("layout", cache.layout, LAYOUTS)
     _check_dtype(check, "the cache", cache.dtype)

@@ -124,6 +124,14 @@ class QuantizedTensor:
         return f"QuantizedTensor({self.qtype}, codes={self.codes!r})"
 
 
+jax.export.register_pytree_node_serialization(
+    QuantizedTensor,
+    serialized_name="jaxkernels.QuantizedTensor",
+    serialize_auxdata=lambda static: static[0].encode(),
+    deserialize_auxdata=lambda qtype: (qtype.decode(),),
+)
+
+
 def qtype_name(op: str, qtype: str | enum.Enum, allowed: Sequence[str] = tuple(FORMATS)) -> str:
     """The upper-case name of `qtype`, which must be among `allowed`."""
     name = qtype.name if isinstance(qtype, enum.Enum) else qtype

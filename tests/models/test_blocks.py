@@ -76,3 +76,11 @@ def test_a_cache_needs_pages():
     x, table = np.ones((1, 64), np.float32), jk.rope_table(32, 4)
     with pytest.raises(ValueError, match="both cache and pages"):
         blocks.self_attention(x, weights, np.arange(1), table, cache=cache, **HEADS)
+
+
+def test_the_tuples_serialise_in_an_exported_program():
+    pytest.importorskip("flatbuffers")
+    x = np.ones(3, np.float32)
+    tree = weights_of("separate", 1), blocks.Stream(x), blocks.Pages(x, x, x)
+    stored = jax.export.export(jax.jit(lambda tree: tree))(tree).serialize()
+    jax.tree.map(np.testing.assert_array_equal, jax.export.deserialize(stored).call(tree), tree)
