@@ -5,6 +5,27 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import serialization
+
+import jaxkernels as jk
+
+
+def _is_field(node: Any) -> bool:
+    """An absent field is stored too, so that restoring never drops one, such as a cache's scale."""
+    return not isinstance(node, jk.KVCache | jk.QuantizedTensor)
+
+
+def _to_state_dict(value: Any) -> dict[str, Any]:
+    return {path[0].name: field for path, field in jax.tree.leaves_with_path(value, _is_field)}
+
+
+def _from_state_dict(target: Any, state: dict[str, Any]) -> Any:
+    fields = serialization.from_state_dict(_to_state_dict(target), state)
+    return jax.tree.structure(target, _is_field).unflatten(fields.values())
+
+
+for _kind in (jk.KVCache, jk.QuantizedTensor):
+    serialization.register_serialization_state(_kind, _to_state_dict, _from_state_dict)
 
 
 def rms_norm_kernel_applies(layer: Any, x: jax.Array, mask: jax.Array | None) -> bool:

@@ -4,10 +4,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from flax import nnx, serialization
 
+import jaxkernels as jk
 from jaxkernels import blocks, linen, models
 from tests.models.model_files import DATA, read_folder, write_gguf
+from tests.quantized import random_tensor
+from tests.support import assert_same_bits, normal
 
 
 def shapes(tree):
@@ -104,3 +107,17 @@ def test_linen_variables():
         "cache.Attention_0.kv.k": (2, 3, 16, 8),
         "cache.Attention_0.kv.v": (2, 3, 16, 8),
     }
+
+
+def test_flaxs_serialisation_keeps_every_field(rng):
+    k, v = (normal(rng, (2, 3, 4, 8), "float8_e4m3fn") for _ in "kv")
+    saved = {"cache": jk.KVCache(k, v, v_scale=0.5), "weight": random_tensor(rng, "Q5_0", (3, 64))}
+    blank = {
+        "cache": jk.KVCache.zeros(3, 4, 2, 8, k.dtype),
+        "weight": jax.tree.map(np.zeros_like, saved["weight"]),
+    }
+    stored = serialization.to_bytes(saved)
+    assert shapes(serialization.msgpack_restore(stored)) == shapes(saved)
+    restored = serialization.from_bytes(blank, stored)
+    assert jax.tree.structure(restored) == jax.tree.structure(saved)
+    assert_same_bits(restored, saved)
