@@ -179,15 +179,35 @@ class Attention(nn.Module):
     ) -> nn.Dense:
         kernel_init, bias_init = self.kernel_init, self.bias_init
         if any(axes):
-            kernel_init = nn.with_partitioning(kernel_init, axes)
-            bias_init = nn.with_partitioning(bias_init, axes[1:])
+            kernel_init = _partitioned(kernel_init, axes)
+            bias_init = _partitioned(bias_init, axes[1:])
         return nn.Dense(
             features,
             use_bias=use_bias,
             dtype=self.dtype,
             param_dtype=self.param_dtype,
             precision=jax.lax.Precision.HIGHEST,
+            dot_general=_dot_general,
             kernel_init=kernel_init,
             bias_init=bias_init,
             name=name,
         )
+
+
+def _partitioned(init: Initializer, axes: tuple[str | None, ...]) -> Any:
+    """On an Explicit mesh, Flax only checks that a variable is split as its metadata says."""
+
+    def split(*args: Any) -> jax.Array:
+        is_explicit = not set(axes).isdisjoint(jax.sharding.get_abstract_mesh().explicit_axes)
+        return jax.sharding.reshard(init(*args), jax.P(*axes)) if is_explicit else init(*args)
+
+    return nn.with_partitioning(split, axes)
+
+
+def _dot_general(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.Array:
+    """On an Explicit mesh, a sum over a split axis must say that its result is whole."""
+    sharding = jax.typeof(x).sharding
+    *token_axes, summed = sharding.spec
+    if summed is not None:
+        options["out_sharding"] = sharding.update(spec=jax.P(*token_axes, None))
+    return jax.lax.dot_general(x, kernel, axes, **options)

@@ -1,6 +1,5 @@
 """Models on four CPU devices, in one process and in two."""
 
-import collections
 import functools
 import json
 import os
@@ -10,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,11 +19,13 @@ from flax import nnx
 from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
+from jaxkernels import linen as jkl
 from jaxkernels import models
 from jaxkernels import nnx as jkn
 from jaxkernels.models import _steps
 from tests.models import sharded_run
 from tests.models.model_files import DATA, read_folder, recorded, relative_error, write_gguf
+from tests.support import collectives, compile_for
 
 axis_types = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
 
@@ -31,11 +33,6 @@ axis_types = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto],
 def make_mesh(kind, **sizes):
     devices = np.reshape(jax.devices("cpu")[:4], list(sizes.values()))
     return Mesh(devices, tuple(sizes), axis_types=(kind,) * len(sizes))
-
-
-def collectives(compiled):
-    names = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
-    return collections.Counter(re.findall(rf" ({names})(?:-start)?\(", compiled.as_text()))
 
 
 @functools.cache
@@ -132,6 +129,28 @@ def test_layers_shard_themselves_as_they_are_made():
     assert block.feed_forward.gate_up.weight.get_value().sharding.spec == P("model", None)
     assert block.feed_forward.down.weight.get_value().sharding.spec == P(None, "model")
     assert block.attention.cache.get_value().k.sharding.spec[0] == "model"
+
+
+@axis_types
+def test_linen_attention_splits_its_heads(kind):
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            attention = jkl.Attention(4, 2, qkv_bias=True, shards=2, shard_axis="model")
+            return attention(x, jkl.RotaryEmbedding(8, 16))
+
+    def value_and_gradients(variables, x):
+        return jax.value_and_grad(lambda own: jnp.sin(Layer().apply(own, x)).sum())(variables)
+
+    x = np.random.default_rng(0).standard_normal((2, 6, 32), np.float32)
+    mesh = make_mesh(kind, data=2, model=2)
+    with jax.set_mesh(mesh):
+        boxed = jax.jit(Layer().init)(jax.random.key(0), x)
+        args = jax.device_put((nn.unbox(boxed), x), (nn.get_sharding(boxed, mesh), P("data")))
+        actual = jax.jit(value_and_gradients)(*args)
+        assert collectives(compile_for(Layer().apply, *args)) == {"all-reduce": 1}
+    expected = jax.jit(value_and_gradients)(*jax.device_get(args))
+    assert max(jax.tree.leaves(jax.tree.map(relative_error, actual, expected))) < 1e-5
 
 
 def test_a_mesh_that_does_not_fit_is_refused():
