@@ -316,12 +316,16 @@ def _is_unmodified(block: DecoderBlock, dtype: Dtype) -> bool:
     attention, feed_forward = block.attention, block.feed_forward
     return (
         (type(attention), type(feed_forward)) == (Attention, FeedForward)
+        and type(block.attention_norm) is type(block.feed_forward_norm) is RMSNorm
         and block.attention_norm.epsilon == attention.epsilon
         and all(layer.dtype in (None, dtype) for layer in (attention, feed_forward))
     )
 
 
 def _normalize(stream: blocks.Stream, norm: RMSNorm) -> tuple[jax.Array, jax.Array]:
+    if type(norm) is not RMSNorm:
+        total = stream.total()
+        return norm(total), total
     return blocks.normalize(
         stream, norm.weight, eps=norm.epsilon, implementation=norm.implementation
     )

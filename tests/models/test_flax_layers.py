@@ -1,5 +1,7 @@
 """The NNX and Linen layers."""
 
+import operator
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -134,6 +136,48 @@ def test_decoder_block_follows_flaxs_types():
     assert result().dtype == jnp.float32
     assert result(dtype=jnp.float16).dtype == jnp.float16
     assert result(param_dtype=jnp.bfloat16).dtype == jnp.bfloat16
+
+
+class DoubledNorm(jkn.RMSNorm):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+@pytest.mark.parametrize("kind", [nnx.LayerNorm, DoubledNorm])
+def test_a_swapped_in_norm_is_called(kind):
+    block, rope = jkn.DecoderBlock(32, 48, 4, rngs=nnx.Rngs(0)), jkn.RotaryEmbedding(8, 16)
+    block.attention_norm = block.feed_forward_norm = norm = kind(32, rngs=nnx.Rngs(0))
+    x = X[0, :1]
+    expected = x + block.attention(norm(x), rope)
+    expected += block.feed_forward(norm(expected))
+    np.testing.assert_allclose(block(x, rope), expected, atol=1e-5)
+    block.attention.init_cache(1, 4)
+    at = np.zeros(1, np.int32)
+    decoded = block(x, rope, at, pages=blocks.Pages(at, at[None], at + 1))
+    np.testing.assert_allclose(decoded, expected, atol=1e-5)
+
+
+def test_linen_layers_scan_and_remat_over_one_table():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, rope):
+            return x + jkl.Attention(4, 2, name="attention")(x, rope), None
+
+    class Stack(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            lifted = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}}
+            layers = nn.scan(
+                nn.remat(Layer), **lifted, variable_broadcast="rope", in_axes=nn.broadcast, length=2
+            )
+            return layers(name="layers")(x, jkl.RotaryEmbedding(8, 16, name="rope"))[0]
+
+    actual, variables = Stack().init_with_output(jax.random.key(0), X)
+    rope, expected = jkl.RotaryEmbedding(8, 16).bind({"rope": variables["rope"]["rope"]}), X
+    for i in range(2):
+        params = jax.tree.map(operator.itemgetter(i), variables["params"]["layers"])
+        expected, _ = Layer().apply({"params": params}, expected, rope)
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
 def test_remat_keeps_what_a_swapped_in_layer_changes():
