@@ -26,13 +26,17 @@ fuzz_tests = tests/test_odd_shapes.py tests/test_handlers.py tests/test_hostile_
 ops := $(notdir $(wildcard xla_ffi/ops/*)) conversions dsv4 embedding write_kv
 op_tests = $(wildcard $(ops:%=tests/test_%.py)) $(fuzz_tests)
 
-.PHONY: demo test bench lint cuda-check rocm-check emulator test-emulated
+.PHONY: demo test test-core bench lint cuda-check rocm-check emulator test-emulated
 
 demo: $(VENV)/built
 	$(BIN)/jaxkernels demo
 
 test: $(VENV)/built
 	$(pytest)
+
+# The tests that need no Flax.
+test-core: $(VENV)/built
+	$(pytest) --ignore tests/models --ignore tests/test_bench.py --ignore tests/test_package.py
 
 bench: $(VENV)/built
 	$(BIN)/python -m bench
@@ -132,9 +136,11 @@ test-cuda-sanitized: $(VENV)/built
 test-installs:
 	$(PYTHON) tests/check_installs.py
 
+# Flax's limit applies from the start: a downgrade would leave the build and a GPU plugin too new.
 $(BIN)/cmake:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q '$(JAX)' scikit-build-core nanobind ninja cmake
+	$(BIN)/pip install -q '$(JAX)' $(shell grep -o '"jax<[0-9.]*"' pyproject.toml) \
+	  scikit-build-core nanobind ninja cmake
 
 # Without isolation, a rebuild compiles only what has changed.
 $(VENV)/built: $(BIN)/cmake pyproject.toml $(native)

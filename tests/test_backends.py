@@ -71,6 +71,14 @@ def test_a_missing_extra_is_one_line_with_the_remedy():
         assert line.startswith(f"jaxkernels.{part} needs flax") and f"[{extra}]'" in line
 
 
+def test_a_flax_that_does_not_import_is_one_line_with_the_remedy(tmp_path):
+    (tmp_path / "flax.py").write_text("from jax import removed_name")
+    (line,) = lines_after_importing(
+        f"sys.path.insert(0, {str(tmp_path)!r})", "import jaxkernels.nnx"
+    )
+    assert "a Flax and a JAX that fit" in line and "removed_name" in line and "[flax]'" in line
+
+
 def test_an_old_jaxlib_is_one_line_with_the_remedy():
     setup = "import jax, jaxlib; jaxlib.__version__ = '0.9.12'"
     (line,) = lines_after_importing(setup, "import jaxkernels")

@@ -2,7 +2,7 @@
 
 from jaxkernels._extras import require as _require
 
-_require("jaxkernels.linen", "flax", "flax")
+_require("jaxkernels.linen", "flax", "flax.linen")
 
 from jaxkernels.linen._layers import Attention, RMSNorm, RotaryEmbedding  # noqa: E402
 

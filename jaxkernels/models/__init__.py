@@ -5,7 +5,8 @@ from jaxkernels._extras import require as _require
 _require(
     "jaxkernels.models",
     "models",
-    *("flax", "gguf", "huggingface_hub", "jinja2", "safetensors", "tokenizers"),
+    "flax.nnx",
+    *("gguf", "huggingface_hub", "jinja2", "safetensors", "tokenizers"),
 )
 
 from jaxkernels.models._config import Config  # noqa: E402

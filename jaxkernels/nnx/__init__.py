@@ -2,7 +2,7 @@
 
 from jaxkernels._extras import require as _require
 
-_require("jaxkernels.nnx", "flax", "flax")
+_require("jaxkernels.nnx", "flax", "flax.nnx")
 
 from jaxkernels.nnx._decoder import Attention, DecoderBlock, FeedForward  # noqa: E402
 from jaxkernels.nnx._layers import Linear, RMSNorm, RotaryEmbedding  # noqa: E402
