@@ -60,6 +60,7 @@ SMOLLM2_135M = models.Config(
     tied_embeddings=True,
 )
 WARM_UP, RUNS, STEPS_PER_RUN = 8, 4, 16
+STEPS_A_CALL = 4  # for plain JAX, as `generate` runs them
 NEW_TOKENS = WARM_UP + RUNS * STEPS_PER_RUN
 
 
@@ -102,10 +103,7 @@ def _plain_steps(config: Any, weights: Any, table: Any, forced: Any, *state: Any
         logits, *state = _plain_step(config, weights, table, tokens, *state[1:])
         return tuple(state), logits
 
-    if len(forced) > 1:
-        return jax.lax.scan(step, state, forced)
-    state, logits = step(state, forced[0])
-    return state, logits[None]
+    return jax.lax.scan(step, state, forced)
 
 
 def _seconds_a_step(run_steps: Callable[[int], Any]) -> float:
@@ -138,7 +136,6 @@ class PlainJax:
         self.dtype = jnp.dtype(jnp.bfloat16 if timing.on_gpu() else jnp.float32)  # the faster
         weights = plain_decoder.weights_of(model, self.dtype)
         self.constants = (self.config, weights, model.rope.table[...])
-        self.steps_a_call = 4 if timing.on_gpu() else 1  # as `generate` runs them
 
     def steps(self, forced: Any) -> jax.Array:
         self.state, logits = _plain_steps(*self.constants, forced, *self.state)
@@ -154,16 +151,16 @@ class PlainJax:
         """How far our choices rank below the best logit: 0 is the best, and 1 a random guess."""
         rows = [self.prefill()[None]]
         if len(ids) > 1:
-            rows += map(self.steps, ids.reshape(-1, self.steps_a_call, ids.shape[1]))
+            rows += map(self.steps, ids.reshape(-1, STEPS_A_CALL, ids.shape[1]))
         logits = np.concatenate(rows)[: len(ids)].astype(np.float32)
         best, chosen = logits.max(axis=2), np.take_along_axis(logits, ids[..., None], 2)[..., 0]
         return float(np.mean((best - chosen) / (best - logits.mean(axis=2))))
 
     def decode_seconds(self) -> float:
-        free = jnp.full((self.steps_a_call, len(self.prompts)), -1, jnp.int32)
+        free = jnp.full((STEPS_A_CALL, len(self.prompts)), -1, jnp.int32)
 
         def run_steps(count: int) -> None:
-            for _ in range(count // self.steps_a_call):
+            for _ in range(count // STEPS_A_CALL):
                 logits = self.steps(free)
             logits.block_until_ready()
 

@@ -21,9 +21,10 @@ _check = Checker("generate")
 _MIN_CHUNK = 16
 _MIN_PAGES = 64  # for each sequence, so that short conversations all share one program
 _MIN_STOP_IDS = 8
-# The tokens of a prefill call, and the steps of a decode call. A GPU can run a step in about the
-# time that the host takes to dispatch its several hundred arguments.
-_CPU_CALLS, _ACCELERATOR_CALLS = (512, 1), (2048, 4)
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 2048  # the tokens of a prefill call
+# Dispatching a call's several hundred arguments can take as long as a GPU's step, and a fifth of a
+# small model's on a CPU. A large one there gains little, and its text would come in bursts.
+_STEPS_A_CALL, _LARGE_ON_CPU = 4, 2**29
 
 
 def generate(
@@ -104,7 +105,10 @@ def _run(
 ) -> Iterator[list[int | None]]:
     steps, weights = steps_for(model)
     config, on_device = model.config, steps.put(request)
-    chunk_size, steps_a_call = _CPU_CALLS if steps.platform == "cpu" else _ACCELERATOR_CALLS
+    on_cpu = steps.platform == "cpu"
+    chunk_size = _CPU_CHUNK if on_cpu else _ACCELERATOR_CHUNK
+    is_slow = on_cpu and sum(weight.nbytes for weight in weights) > _LARGE_ON_CPU
+    steps_a_call = 1 if is_slow else _STEPS_A_CALL
 
     def call(program: Any, *args: Any) -> Any:
         # The model's own mesh, or none, whatever the caller has set. Never across a yield, where

@@ -110,11 +110,21 @@ class Steps:
         self, weights: list[jax.Array], state: State, request: Request, count: int
     ) -> tuple[State, jax.Array]:
         """Returns `[count, S]` tokens, with NO_TOKEN for a sequence that has ended."""
-        if count == 1:
-            state, tokens = self._step(weights, state, request)
-            return state, tokens[None]
-        # With a fixed count, XLA runs the loop without reading a condition back from the device.
-        return jax.lax.scan(lambda s, _: self._step(weights, s, request), state, length=count)
+        if self.platform != "cpu":
+            # With a fixed count, XLA need not read a condition back from the device.
+            return jax.lax.scan(lambda s, _: self._step(weights, s, request), state, length=count)
+
+        def goes_on(carry: tuple[State, jax.Array]) -> jax.Array:
+            return (carry[0].count < state.count + count) & carry[0].active.any()
+
+        def step(carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
+            before, emitted = carry
+            after, tokens = self._step(weights, before, request)
+            return after, emitted.at[before.count - state.count].set(tokens)
+
+        # Calls that were queued past the end of every sequence then cost nothing.
+        emitted = jnp.full((count, len(state.tokens)), NO_TOKEN, jnp.int32)
+        return jax.lax.while_loop(goes_on, step, (state, emitted))
 
     def _step(
         self, weights: list[jax.Array], state: State, request: Request

@@ -29,9 +29,11 @@ def test_smollm2_greedy_ids_equal_transformers():
     assert models.generate(model, expected["prompts"], max_new_tokens=24) == expected["greedy"]
 
 
-def test_prompts_that_span_chunks_and_several_steps_a_call(monkeypatch):
-    monkeypatch.setattr(_generate, "_CPU_CALLS", (16, 4))
-    monkeypatch.setattr(_generate, "_ACCELERATOR_CALLS", (16, 4))
+@pytest.mark.parametrize("large", [0, 2**40])
+def test_prompts_that_span_chunks_with_one_step_a_call_or_several(monkeypatch, large):
+    monkeypatch.setattr(_generate, "_CPU_CHUNK", 16)
+    monkeypatch.setattr(_generate, "_ACCELERATOR_CHUNK", 16)
+    monkeypatch.setattr(_generate, "_LARGE_ON_CPU", large)
     expected = recorded("qwen2")
     stop = expected["greedy"][1][2]
     ids = models.generate(tiny("qwen2"), expected["prompts"], max_new_tokens=19, stop_ids=[stop])
@@ -130,6 +132,16 @@ def test_the_caches_are_updated_in_place():
         memory = program.lower(weights, state, request, extra).compile().memory_analysis()
         assert memory.alias_size_in_bytes >= 4 * one_array
         assert memory.temp_size_in_bytes < one_array / 2
+
+
+def test_the_cpu_takes_no_step_once_every_sequence_has_ended():
+    with jax.default_device(jax.devices("cpu")[0]):
+        steps, weights = _steps.steps_for(models.load(DATA / "qwen3", dtype="float32"))
+    state = steps.start(2, 2, 2, 4, 16, jnp.dtype("float32"))._replace(active=np.ones(2, bool))
+    request = _steps.Request(np.int32([[0], [1]]), np.int32([2, 3]), np.int32([-1]), None)
+    state, emitted = steps.decode(weights, state, request, 4)
+    assert state.count == 2
+    np.testing.assert_array_equal(np.asarray(emitted) >= 0, [[1, 1], [0, 1], [0, 0], [0, 0]])
 
 
 @pytest.mark.parametrize("batch", [1, 32])
