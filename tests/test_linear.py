@@ -242,6 +242,12 @@ def test_nan_reaches_its_own_token_and_row(tokens, quantised, rng):
     np.testing.assert_array_equal(np.isnan(jk.linear(x, weight)), expected)
 
 
+def test_an_odd_bfloat16_row_does_not_pair_with_the_next(rng):
+    x, weight = normal(rng, (13, 299), "bfloat16"), normal(rng, (40, 299), "bfloat16")
+    x[3, 0] = weight[7, 0] = np.nan
+    assert_rows_close(jk.linear(x, weight), f64(x) @ f64(weight).T, "bfloat16")
+
+
 @every_kernel
 def test_zero_tiny_and_huge_activations(tokens, rng):
     weight, values = random_weight(rng, "Q4_0", (64, 64))

@@ -1,4 +1,4 @@
-// Dense weights, widened to float32 as they are read.
+// Dense weights, with products and sums in float32.
 #include "cpu/transpose.h"
 #include "cpu/two.h"
 #include "ops/linear/cpu.h"
@@ -47,22 +47,62 @@ JK_INLINE std::pair<float, float> Dots(const W* const (&rows)[2], const float* x
   return {finish(0), finish(1)};
 }
 
-struct Panel {
-  // The sums of kTokens tokens take three quarters of the vector registers.
-  static constexpr int kTokens = kLanes == 16 ? 12 : 6, kColumns = 4096 / kPanelRows;
-  struct Input {
-    float values[kRun];
-  };
-  PanelColumn weights[kColumns];
+// A product policy says what a lane of the tiled product holds: one Value or two.
+struct WidenedProduct {
+  using Value = float;
+
+  template <typename W, typename Count>
+  static JK_INLINE Floats Read(const W* from, Count count) {
+    return Load(from, count);
+  }
+  static void Convert(AnyFloats x, int64_t offset, int count, float* to) {
+    ToFloats(x, offset, count, to);
+  }
+  static JK_INLINE Floats Add(Floats sums, Floats w, float x) { return sums + w * x; }
 };
 
-void Convert(AnyFloats x, int64_t offset, int columns, Panel::Input& input) {
+#if defined(__AVX512F__)
+// For bfloat16 factors. AMD's cores run this instruction as often as a float32 multiply-add, which
+// does half the work; on Intel's it is slower than widening. As assembly it needs no compiler flag.
+struct PairProduct {
+  using Value = BFloat16;
+
+  static bool IsFaster() { return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16"); }
+
+  static JK_INLINE Floats Read(const BFloat16* from, Whole) { return detail::Read<Floats>(from); }
+  static JK_INLINE Floats Read(const BFloat16* from, int count) {
+    return Floats(_mm512_maskz_loadu_epi16((1u << count) - 1, from));
+  }
+  static void Convert(AnyFloats x, int64_t offset, int count, float* to) {
+    std::memcpy(to, static_cast<const BFloat16*>(x.data) + offset, count * sizeof(BFloat16));
+  }
+  static JK_INLINE Floats Add(Floats sums, Floats w, float x) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(w), "v"(_mm512_set1_ps(x)));
+    return sums;
+  }
+};
+#endif
+
+template <typename Product>
+struct Panel {
+  static constexpr int kDepth = sizeof(float) / sizeof(typename Product::Value);  // of a lane
+  // The sums of kTokens tokens take three quarters of the vector registers.
+  static constexpr int kTokens = kLanes == 16 ? 12 : 6, kColumns = kDepth * 4096 / kPanelRows;
+  struct Input {
+    float words[kRun / kDepth];
+  };
+  PanelColumn words[kColumns / kDepth];
+};
+
+template <typename Product>
+void Convert(AnyFloats x, int64_t offset, int columns, typename Panel<Product>::Input& input) {
   if (columns < kRun) input = {};
-  ToFloats(x, offset, columns, input.values);
+  Product::Convert(x, offset, columns, input.words);
 }
 
-template <typename W>
-void Pack(const LinearArgs& args, int64_t row, int64_t column, int columns, Panel& panel) {
+template <typename Product, typename W>
+void Pack(const LinearArgs& args, int64_t row, int64_t column, int columns, Panel<Product>& panel) {
+  constexpr int kDepth = Panel<Product>::kDepth, kVector = kDepth * kLanes;
   for (int v = 0; v < kPanelVectors; ++v) {
     const W* rows[kLanes];
     for (int i = 0; i < kLanes; ++i) {
@@ -73,31 +113,42 @@ void Pack(const LinearArgs& args, int64_t row, int64_t column, int columns, Pane
         __builtin_prefetch(rows[i] + kPanelRows * args.width + k, 0, 2);
       }
     }
-    ForVectors(columns, [&](int64_t k, auto lanes) JK_LAMBDA {
-      Transpose([&](int i) JK_LAMBDA { return Load(rows[i] + k, lanes); },
-                [&](int j, Floats values) JK_LAMBDA { panel.weights[k + j][v] = values; });
-    });
+    const auto move = [&](int k, auto count) JK_LAMBDA {
+      Transpose([&](int i) JK_LAMBDA { return Product::Read(rows[i] + k, count); },
+                [&](int j, Floats words) JK_LAMBDA { panel.words[k / kDepth + j][v] = words; });
+    };
+    int k = 0;
+    for (; k + kVector <= columns; k += kVector) move(k, Whole{});
+    if (k < columns) move(k, columns - k);
   }
-  std::memset(panel.weights + columns, 0, (-columns & (kRun - 1)) * sizeof(panel.weights[0]));
+  const int padding = (-columns & (kRun - 1)) / kDepth;
+  std::memset(panel.words + CeilDiv(columns, kDepth), 0, padding * sizeof(PanelColumn));
 }
 
-void Multiply(const Panel& panel, const Panel::Input* x, int columns, PanelColumn* totals) {
-  Floats sums[Panel::kTokens][kPanelVectors] = {};
-  for (int first = 0; first < columns; first += kRun, x += Panel::kTokens) {
+template <typename Product, typename P = Panel<Product>>
+void Multiply(const P& panel, const typename P::Input* x, int columns, PanelColumn* totals) {
+  constexpr int kWords = kRun / P::kDepth;
+  Floats sums[P::kTokens][kPanelVectors] = {};
+  for (int first = 0; first * P::kDepth < columns; first += kWords, x += P::kTokens) {
 #pragma GCC unroll 4
-    for (int k = 0; k < kRun; ++k) {
+    for (int k = 0; k < kWords; ++k) {
 #pragma GCC unroll 12
-      for (int t = 0; t < Panel::kTokens; ++t) {
+      for (int t = 0; t < P::kTokens; ++t) {
         for (int v = 0; v < kPanelVectors; ++v) {
-          sums[t][v] += panel.weights[first + k][v] * x[t].values[k];
+          sums[t][v] = Product::Add(sums[t][v], panel.words[first + k][v], x[t].words[k]);
         }
       }
     }
   }
 #pragma GCC unroll 12
-  for (int t = 0; t < Panel::kTokens; ++t) {
+  for (int t = 0; t < P::kTokens; ++t) {
     for (int v = 0; v < kPanelVectors; ++v) totals[t][v] += sums[t][v];
   }
+}
+
+template <typename Product, typename W>
+void Tiled(const Device& device, const LinearArgs& args) {
+  Matmul<Panel<Product>>(device, args, {Convert<Product>, Pack<Product, W>, Multiply<Product>});
 }
 
 }  // namespace
@@ -106,7 +157,11 @@ void DenseLinear(const Device& device, const LinearArgs& args) {
   VisitFloat(args.dense.dtype, [&](auto type) {
     using W = decltype(type);
     if (args.tokens > kMaxMatvecTokens) {
-      return Matmul<Panel>(device, args, {Convert, Pack<W>, Multiply});
+#if defined(__AVX512F__)
+      const bool narrow = std::is_same_v<W, BFloat16> && args.x.dtype == DType::kBFloat16;
+      if (narrow && PairProduct::IsFaster()) return Tiled<PairProduct, BFloat16>(device, args);
+#endif
+      return Tiled<WidenedProduct, W>(device, args);
     }
     const int64_t width = args.width;
     const W* weight = static_cast<const W*>(args.dense.data);
