@@ -116,7 +116,6 @@ def _model_timers(qtype: str) -> dict[str, Timer]:
 
     def decode() -> dict[str, float]:
         seconds = _step_seconds(steps.__next__)
-        time.sleep(0.3)  # Two calls are still in flight.
         peer = {"peer": _step_seconds(partial(llama.llama.eval, [1]))} if llama else {}
         return {"seconds": seconds, **peer, **shared}
 

@@ -130,8 +130,9 @@ def _run(
             remaining = np.where(ended, 0, remaining - 1)
             if remaining.max() <= 0:
                 return
-        # A call is queued behind the one being read, so the device never waits for the host.
-        while len(in_flight) < min(2, remaining.max() / steps_a_call):
+        # A call is queued behind the one being read, so an accelerator never waits for the host.
+        # A CPU may run it at once, which would only hold back the tokens before it.
+        while len(in_flight) < min(1 if on_cpu else 2, remaining.max() / steps_a_call):
             state, emitted = call(steps.decode, weights, state, on_device, steps_a_call)
             emitted.copy_to_host_async()
             in_flight.append(emitted)

@@ -122,7 +122,6 @@ class Steps:
             after, tokens = self._step(weights, before, request)
             return after, emitted.at[before.count - state.count].set(tokens)
 
-        # Calls that were queued past the end of every sequence then cost nothing.
         emitted = jnp.full((count, len(state.tokens)), NO_TOKEN, jnp.int32)
         return jax.lax.while_loop(goes_on, step, (state, emitted))
 
