@@ -1,9 +1,12 @@
 """The `jaxkernels` command."""
 
 import argparse
+import contextlib
 import io
 import os
+import signal
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -23,13 +26,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _exit_on_interrupt():
             warnings.showwarning = lambda message, *_: _note(f"jaxkernels: warning: {message}")
             args.run(args)
         print(end="", flush=True)  # Unlike sys.stdout.flush, this allows for having no stdout.
-    except KeyboardInterrupt:
-        _note("")
-        return 130
     except BrokenPipeError:
         # Python flushes stdout again as it exits, and would report the same error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -38,6 +38,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         _note(f"jaxkernels: error: {str(error) or type(error).__name__}")
         return 1
     return 0
+
+
+@contextlib.contextmanager
+def _exit_on_interrupt() -> Iterator[None]:
+    """A KeyboardInterrupt would be lost in JAX's garbage-collection hook, or wait for downloads."""
+
+    def leave(*_: object) -> None:
+        with contextlib.suppress(OSError):
+            os.write(2, b"\n")
+        os._exit(130)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, leave)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -136,3 +136,20 @@ def test_ending_early_is_quiet(tmp_path, event, status):
         assert process.wait(timeout=120) == status
         assert b"Error" not in (err := process.stderr.read()) and b"Traceback" not in err
     assert any((tmp_path / "jaxkernels").iterdir())
+
+
+def test_an_interrupt_during_garbage_collection_is_not_lost():
+    """Python ignores an exception there, and JAX has a hook that often takes the signal."""
+    code = """
+import gc, signal, sys
+from jaxkernels import cli
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def collect(args):
+    gc.callbacks.append(lambda *_: signal.raise_signal(signal.SIGINT))
+    gc.collect()
+cli._info = collect
+sys.exit(cli.main(["info"]))
+"""
+    root = Path(jaxkernels.__file__).parents[1]
+    done = subprocess.run([sys.executable, "-c", code], cwd=root, capture_output=True)
+    assert (done.returncode, b"Traceback" in done.stderr) == (130, False)
