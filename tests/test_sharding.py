@@ -74,6 +74,19 @@ def test_inside_a_shard_map_over_some_axes(kind, rng):
     check_norm(make_mesh(kind, kind), ("x", "y"), rng, manual)
 
 
+def test_the_older_partitioner_gives_the_result_or_an_error(rng):
+    mesh, manual = make_mesh(AUTO, AUTO), {"in_specs": P("x"), "out_specs": P("x")}
+    x, weight = put(mesh, normal(rng, (4, 8)), "x"), normal(rng, 8)
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        gradient = jax.grad(lambda weight: jk.rms_norm(x, weight).sum())(weight)
+        with jax.set_mesh(mesh), pytest.raises(ValueError, match="jax_use_shardy_partitioner"):
+            jax.jit(jax.shard_map(jk.rms_norm, **manual, axis_names={"x"}))(x)
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", True)
+    assert_rows_close(gradient, oracle.rms_norm(x, np.ones(8)).sum(0))
+
+
 def test_splitting_a_whole_axis_is_right_on_an_auto_mesh(rng):
     check_norm(make_mesh(AUTO, AUTO), ("x", None, "y"), rng)
     split = partial(put, make_mesh(AUTO, AUTO), normal(rng, (4, 32)))

@@ -32,6 +32,15 @@ def is_needed(ctx: Any) -> bool:
     return has_values and (mesh.empty or bool(mesh.auto_axes))
 
 
+def refuse_what_gspmd_aborts_on(ctx: Any, call: Invocation) -> None:
+    mesh = explicit.mesh_of(ctx.avals_in)
+    if mesh.manual_axes and mesh.auto_axes and not jax.config.values["jax_use_shardy_partitioner"]:
+        raise ValueError(
+            f"{call.op_name}: in a shard_map that leaves the Auto axes {mesh.auto_axes}, a kernel "
+            "needs jax_use_shardy_partitioner=True, JAX's default"
+        )
+
+
 def _sharding_rule(signature: Signature) -> ir.Attribute:
     shared = [factor for factor, size in signature.sizes.items() if size > 1]
     sizes = [signature.sizes[factor] for factor in shared]

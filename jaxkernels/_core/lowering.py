@@ -82,6 +82,7 @@ def rule(platform: str | None, ctx: Any, *operands: Any, call: Invocation) -> An
     local: Callable[..., list[Any]] = call.reference
     if _runs_natively(call, platform):
         assert platform is not None
+        auto.refuse_what_gspmd_aborts_on(ctx, call)
         if auto.is_needed(ctx):
             return auto.partitioned_call(ctx, operands, call, platform)
         local = _native(call, platform)

@@ -20,7 +20,7 @@ class _Split:
 
 
 def _splits_of(sharding: Any, rank: int) -> list[_Split]:
-    if not sharding.is_tiled():
+    if sharding is None or not sharding.is_tiled():  # GSPMD asks before it knows them all.
         return []
     grid = sharding.tile_assignment_dimensions()
     parts = np.unravel_index(np.argsort(sharding.tile_assignment_devices()), grid)
