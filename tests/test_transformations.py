@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxkernels as jk
+from tests import emulator
 from tests.cases import all_cases
 from tests.support import assert_same_bits, collectives, compile_for, f64, kernels
 
@@ -221,6 +222,17 @@ def test_shard_map(case, rng):
 def test_other_platforms_get_the_reference(case, rng):
     traced = jax.jit(case.function).trace(*case.arguments(rng, TOKENS))
     assert "@jaxkernels_" not in traced.lower(lowering_platforms=("tpu",)).as_text()
+
+
+@over([case for case in CASES if not case.name.startswith("paged_attention")])
+def test_export_for_any_number_of_tokens(case, rng):
+    if case.name == "linear_quantised" and (emulator.LANES or jax.default_backend() != "cpu"):
+        pytest.skip("a GPU picks its kernel by the number of tokens")
+    args, function = case.arguments(rng, TOKENS), jax.jit(case.function)
+    shapes = tuple(None if axis is None else "_, " * axis + "n, ..." for axis in case.token_axes)
+    export = jax.export.export(function, disabled_checks=jk.export_checks())
+    exported = export(*jax.export.symbolic_args_specs(args, shapes))
+    assert_close(case, exported.call(*args), function(*args))
 
 
 @over(CASES)

@@ -80,12 +80,11 @@ def _lower(backend: str, **arguments: Any) -> jax.Array:
     if x.size == 0 or 0 in shape:
         return _reference(**arguments)
     # For one token, XLA may convert a whole dense weight to the result's type.
-    few = (
+    if backend == "cpu" or (
         _tokens(x) <= _MAX_GPU_TOKENS
         if arguments["qtype"]
         else _tokens(x) == 1 and not shape[1] % 8
-    )
-    if backend == "cpu" or few:
+    ):
         return _LINEAR.call_kernel(backend, **arguments)
     return _through_gemm(backend, **arguments)
 
