@@ -103,9 +103,12 @@ class Checker:
             self.fail(name, expected, got)
 
     def array(self, name: str, value: Any) -> jax.Array:
-        if not isinstance(value, jax.Array | np.ndarray | np.generic | numbers.Number):
+        # As in jax.numpy, an NNX variable stands for its array.
+        unwrap = getattr(value, "__jax_array__", None)
+        inner = value if unwrap is None else unwrap()
+        if not isinstance(inner, jax.Array | np.ndarray | np.generic | numbers.Number):
             self.fail(name, "be an array", type(value).__name__, TypeError)
-        return jnp.asarray(value)
+        return jnp.asarray(inner)
 
     def floats(self, name: str, value: Any, *, min_rank: int = 0, dtype: Any = None) -> jax.Array:
         """An activation, weight or table; of `dtype`, if that is given."""

@@ -59,6 +59,13 @@ def test_native_rms_norm_never_falls_back():
         jkn.RMSNorm(32, implementation="native", rngs=nnx.Rngs(0))(X, mask=X > 0)
 
 
+def test_an_op_takes_a_variable_for_its_array():
+    weight = nnx.Param(jnp.asarray(X[0, 0]))
+    np.testing.assert_array_equal(jk.rms_norm(X, weight), jk.rms_norm(X, X[0, 0]))
+    gradient = nnx.grad(lambda weight: jk.rms_norm(X, weight).sum())(weight)
+    np.testing.assert_allclose(gradient.get_value(), jk.rms_norm(X).sum((0, 1)), atol=1e-5)
+
+
 def test_linear_means_what_flaxs_does():
     init = nnx.with_partitioning(nnx.initializers.lecun_normal(), ("rows", "columns"))
     with nnx.use_eager_sharding(False):
