@@ -21,7 +21,7 @@ def _to_state_dict(value: Any) -> dict[str, Any]:
 
 def _from_state_dict(target: Any, state: dict[str, Any]) -> Any:
     fields = serialization.from_state_dict(_to_state_dict(target), state)
-    return jax.tree.structure(target, _is_field).unflatten(fields.values())
+    return jax.tree.unflatten(jax.tree.structure(target, _is_field), fields.values())
 
 
 for _kind in (jk.KVCache, jk.QuantizedTensor):
