@@ -22,10 +22,12 @@ constexpr auto kRelaxed = std::memory_order_relaxed;
 // pool's other tasks get their turn.
 constexpr auto kPatience = 100us;
 constexpr auto kTenure = 20ms;
+constexpr auto kLongWait = 5us;
 // Loops that may run at once. Further callers find the cores busy anyway, and work alone.
 constexpr int kTeams = 32, kSeats = 256;
 
-// Whether ready() came true in time. A long wait yields, in case the awaited thread needs our core.
+// Whether ready() came true in time. A long wait yields, since with more threads than cores the
+// awaited one may need ours.
 template <typename Ready>
 bool SpinUntil(Ready ready, Clock::duration limit) {
   for (const auto start = Clock::now();;) {
@@ -39,7 +41,7 @@ bool SpinUntil(Ready ready, Clock::duration limit) {
     }
     const auto waited = Clock::now() - start;
     if (waited > limit) return false;
-    if (waited > kPatience) std::this_thread::yield();
+    if (waited > kLongWait) std::this_thread::yield();
   }
 }
 
