@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "cpu/math.h"
+#include "cpu/prefetch.h"
 #include "cpu/threads.h"
 #include "ops/linear/linear.h"
 
@@ -15,13 +16,6 @@ void QuantizedMatmul(const Device& device, const LinearArgs& args);
 
 // Up to this many tokens, rearranging the weights for a tiled product costs more than it saves.
 inline constexpr int kMaxMatvecTokens = 3;
-
-// How far ahead of its loads a matrix-vector kernel asks for weights.
-inline constexpr int kPrefetchBytes = 2048;
-
-JK_INLINE void PrefetchAhead(const void* now) {
-  __builtin_prefetch(static_cast<const char*>(now) + kPrefetchBytes);
-}
 
 // Adds the bias to `count` sums, and stores them from y[token, row] on.
 void StoreSums(const LinearArgs& args, int64_t token, int64_t row, const float* sums, int count);

@@ -30,7 +30,7 @@ JK_INLINE std::pair<float, float> Dots(const W* const (&rows)[2], const float* x
 #pragma GCC unroll 2
     for (int r = 0; r < 2; ++r) {
       const W* w = rows[r] + i;
-      for (size_t line = 0; line < kStep; line += 64 / sizeof(W)) PrefetchAhead(w + line);
+      PrefetchLinesAhead<kStep>(w);
       for (int j = 0; j < 4; j += 2) {
         const Two a = LoadTwo(w + j * kLanes), b = LoadTwo(x + i + j * kLanes);
         sums[r][j] += a.a * b.a, sums[r][j + 1] += a.b * b.b;

@@ -68,9 +68,7 @@ JK_INLINE float Dot(const QuantizedMatrix& matrix, int64_t row, const Activation
   RunFloats sums[4] = {}, offsets{};
   int64_t run = 0;
   for (; run + kStep <= matrix.runs; run += kStep) {
-    for (int line = 0; line < kStep * F::kLowBytes; line += 64) {
-      PrefetchAhead(matrix.codes + (first + run) * F::kLowBytes + line);
-    }
+    PrefetchLinesAhead<kStep * F::kLowBytes>(matrix.codes + (first + run) * F::kLowBytes);
     if (F::kHighBits) PrefetchAhead(matrix.high_bits + (first + run) * F::kHighBytes);
     PrefetchAhead(matrix.scales + (first + run) / F::kBlockRuns * F::kHeaderBytes);
 

@@ -2,6 +2,7 @@
 
 #include "common/sum_partials.h"
 #include "cpu/norm.h"
+#include "cpu/prefetch.h"
 #include "cpu/threads.h"
 #include "ops/rms_norm/rms_norm.h"
 
@@ -22,11 +23,12 @@ void ForwardRow(const RmsNormArgs args, int64_t row) {
     x = total;
   }
   const float r = InverseRms(x, args.width, args.eps);
+  const int64_t next_row = args.width * sizeof(T);  // It arrives while this one is written.
   int64_t done = 0;
   if (args.weight && args.weight.dtype == args.dtype) {  // Then LoadTwo orders both alike.
     const T* weight = static_cast<const T*>(args.weight.data);
     for (; done + 2 * kLanes <= args.width; done += 2 * kLanes) {
-      __builtin_prefetch(x + args.width + done);  // The next row arrives while this one is written.
+      PrefetchLinesAhead<2 * kLanes>(x + done, next_row), PrefetchLinesAhead<2 * kLanes>(y + done);
       const Two v = LoadTwo(x + done), w = LoadTwo(weight + done);
       const float offset = args.weight_offset;
       StoreTwo(y + done, {v.a * r * (w.a + offset), v.b * r * (w.b + offset)});
@@ -34,7 +36,7 @@ void ForwardRow(const RmsNormArgs args, int64_t row) {
   }
   ForVectors(args.width - done, [&](int64_t rest, auto count) JK_LAMBDA {
     const int64_t i = done + rest;
-    __builtin_prefetch(x + args.width + i);
+    PrefetchAhead(x + i, next_row), PrefetchAhead(y + i);
     Store(y + i, Load(x + i, count) * r * Gain(args.weight, args.weight_offset, i, count), count);
   });
 }

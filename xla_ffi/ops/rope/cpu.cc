@@ -2,6 +2,7 @@
 
 #include "common/sum_partials.h"
 #include "cpu/norm.h"
+#include "cpu/prefetch.h"
 #include "cpu/rotation.h"
 #include "cpu/threads.h"
 #include "ops/rope/rope.h"
@@ -11,10 +12,10 @@ namespace {
 
 using namespace cpu;
 
-// How many elements reads run ahead of writes. Norms are found for kLanes heads at once.
+// How many bytes reads run ahead of writes. Norms are found for kLanes heads at once.
 template <typename T>
 JK_INLINE int64_t Ahead(const RopeArgs& args, const HeadGroup& group) {
-  return Max<int64_t>(2048 / sizeof(T), group.normalize ? int64_t{kLanes} * args.head_dim : 0);
+  return Max<int64_t>(kPrefetchBytes, group.normalize ? kLanes * sizeof(T) * args.head_dim : 0);
 }
 
 // Stores in a cache that is FP8 or split, after rounding as a plain store would.
@@ -42,7 +43,7 @@ JK_INLINE void TurnHead(const RopeArgs& args, const HeadGroup& group, const Turn
   const int size = group.rotate ? args.rotation.size : 0;
   const int64_t ahead = Ahead<T>(args, group);
   const auto load = [&](int i, auto count) JK_LAMBDA {
-    __builtin_prefetch(x + i + ahead);
+    PrefetchAhead(x + i, ahead);
     return Load(x + i, count);
   };
   if (size > 0) turn.Apply(load, store);
@@ -76,6 +77,7 @@ void ForwardHeads(const RopeArgs& args, const HeadGroup& group, int64_t row, con
   const bool in_twos = std::is_same_v<T, BFloat16> && group.rotate && even_odd.Assign(turn, width);
 
   const int64_t ahead = Ahead<T>(args, group);
+  const int64_t out_ahead = group.out ? kPrefetchBytes : 0;  // A cache is no stream.
   float inverse_rms[kLanes];
   for (int h = 0; h < group.heads; ++h) {
     const T* x = heads + int64_t{h} * width;
@@ -98,7 +100,7 @@ void ForwardHeads(const RopeArgs& args, const HeadGroup& group, int64_t row, con
     const float r = kNormalize ? inverse_rms[h % kLanes] : 1.0f;
     if (in_twos && out) {
       const auto load = [&](int64_t i) JK_LAMBDA {
-        __builtin_prefetch(x + i + ahead);
+        PrefetchAhead(x + i, ahead), PrefetchAhead(out + i, out_ahead);
         return LoadTwo(x + i);
       };
       even_odd.Apply(load,
@@ -110,8 +112,11 @@ void ForwardHeads(const RopeArgs& args, const HeadGroup& group, int64_t row, con
     };
     TurnHead(args, group, turn, first, x, pass, [&](int i, Floats v, auto count) JK_LAMBDA {
       if (kNormalize) v *= r;
-      if (__builtin_expect(out != nullptr, true)) return Store(out + i, v, count);
-      StoreIndirectly<T>(args, group.cache, cache_head, cache_row, i, v, count);
+      if (__builtin_expect(!out, false)) {
+        return StoreIndirectly<T>(args, group.cache, cache_head, cache_row, i, v, count);
+      }
+      PrefetchAhead(out + i, out_ahead);
+      Store(out + i, v, count);
     });
   }
 }
