@@ -34,9 +34,9 @@ foreach(backend IN LISTS backends)
   endif()
 endforeach()
 
-file(GLOB handler_sources CONFIGURE_DEPENDS xla_ffi/common/*.cc xla_ffi/ops/*/ffi.cc)
-file(GLOB cpu_sources CONFIGURE_DEPENDS xla_ffi/cpu/*.cc xla_ffi/ops/*/cpu*.cc)
-file(GLOB gpu_sources CONFIGURE_DEPENDS xla_ffi/gpu/*.cu xla_ffi/ops/*/*.cu)
+file(GLOB handler_sources CONFIGURE_DEPENDS xla_ffi/common/*.cc xla_ffi/*/ffi.cc xla_ffi/ops/*/ffi.cc)
+file(GLOB cpu_sources CONFIGURE_DEPENDS xla_ffi/cpu/*.cc xla_ffi/*/cpu*.cc xla_ffi/ops/*/cpu*.cc)
+file(GLOB gpu_sources CONFIGURE_DEPENDS xla_ffi/*/*.cu xla_ffi/ops/*/*.cu)
 
 function(use_project_headers target)
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/xla_ffi")

@@ -21,10 +21,9 @@ pytest = $(BIN)/python -m pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
 # Runs that differ only in their kernels share XLA's programs, which need not be fast.
 cached = JAX_PLATFORMS=cpu JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/programs \
   JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 JAX_DISABLE_MOST_OPTIMIZATIONS=1
-fuzz_tests = tests/test_odd_shapes.py tests/test_handlers.py tests/test_hostile_values.py
+fuzz_tests = tests/ops/test_odd_shapes.py tests/ops/test_handlers.py tests/ops/test_hostile_values.py
 # The tests of kernels, without those of the Python around them.
-ops := $(notdir $(wildcard xla_ffi/ops/*)) conversions dsv4 embedding write_kv
-op_tests = $(wildcard $(ops:%=tests/test_%.py)) $(fuzz_tests)
+op_tests = tests/ops
 
 .PHONY: demo test test-core bench lint cuda-check rocm-check emulator test-emulated
 
@@ -36,7 +35,8 @@ test: $(VENV)/built
 
 # The tests that need no Flax.
 test-core: $(VENV)/built
-	$(pytest) --ignore tests/models --ignore tests/test_bench.py --ignore tests/test_package.py
+	$(pytest) --ignore tests/models --ignore tests/project/test_bench.py \
+	  --ignore tests/project/test_package.py
 
 bench: $(VENV)/built
 	$(BIN)/python -m bench
@@ -70,7 +70,7 @@ emulator: $(VENV)/built
 test-emulated: emulator
 	JAXKERNELS_EMULATE=64 $(cached) $(pytest) $(emulated_tests)
 	JAXKERNELS_EMULATE=32 $(cached) $(pytest) $(emulated_tests)
-emulated_tests = $(op_tests) tests/emulator tests/test_backends.py tests/test_sharding.py
+emulated_tests = $(op_tests) tests/emulator tests/core/test_backends.py tests/core/test_sharding.py
 
 # The slow checks. Each is a target of its own.
 slow := test-large test-deep test-isas test-sanitized test-neon test-installs
@@ -107,7 +107,7 @@ test-sanitized: proxy
 
 # Five times as many random shapes.
 test-deep: proxy
-	$(run_sanitized) --hypothesis-profile=deep tests/test_handlers.py tests/test_odd_shapes.py
+	$(run_sanitized) --hypothesis-profile=deep tests/ops/test_handlers.py tests/ops/test_odd_shapes.py
 
 test-neon: proxy
 	$(call need,aarch64-linux-gnu-g++,g++-aarch64-linux-gnu)

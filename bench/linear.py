@@ -13,7 +13,7 @@ import numpy as np
 import jaxkernels as jk
 from bench.harness import Row, Target, faster_than, micros, normal, of_copy, relative_error, size_of
 from bench.timing import on_gpu
-from jaxkernels.reference.block_formats import FORMATS
+from jaxkernels.arrays.block_formats import FORMATS
 
 TUNED = ("Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")
 # Minimums, in steps, that centre the weights as real ones are. With a large mean, the rounding of x

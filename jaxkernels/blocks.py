@@ -11,8 +11,8 @@ from jax.typing import DTypeLike
 
 import jaxkernels as jk
 from jaxkernels._core import Implementation
-from jaxkernels.ops.linear import fuses
-from jaxkernels.reference.linear import add_bias
+from jaxkernels.ops.linear.linear import fuses
+from jaxkernels.reference.linear.linear import add_bias
 from jaxkernels.reference.precision import widen
 
 __all__ = [

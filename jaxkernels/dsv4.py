@@ -1,8 +1,8 @@
 """DeepSeek-V4's ops. They rotate the last `R` elements of a head, in adjacent pairs."""
 
-from jaxkernels.ops.dsv4_cache import empty_cache, k_norm_rope_store, read_cache
-from jaxkernels.ops.dsv4_q import indexer_q, q_norm_rope
-from jaxkernels.ops.dsv4_sparse_attention import sparse_attention
+from jaxkernels.ops.dsv4.cache import empty_cache, k_norm_rope_store, read_cache
+from jaxkernels.ops.dsv4.q import indexer_q, q_norm_rope
+from jaxkernels.ops.dsv4.sparse_attention import sparse_attention
 
 __all__ = [
     "empty_cache",

@@ -89,7 +89,7 @@ def registration_problems(module):
     if importlib.util.find_spec("_cuda"):  # from `make cuda-check`
         sys.modules["jaxkernels._cuda"] = importlib.import_module("_cuda")
     from jaxkernels._core.backends import BACKENDS
-    from tests.cases import all_cases
+    from tests.support.cases import all_cases
 
     if not BACKENDS["rocm"].loaded:
         yield f"the module does not register: {BACKENDS['rocm'].detail}"

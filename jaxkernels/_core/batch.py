@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from jaxkernels._core import derivatives, explicit
+from jaxkernels._core import derivatives
 from jaxkernels._core.invocation import Invocation
+from jaxkernels._core.sharding import explicit
 
 
 def rule(

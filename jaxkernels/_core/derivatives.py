@@ -16,8 +16,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxkernels._core import explicit
 from jaxkernels._core.invocation import Invocation
+from jaxkernels._core.sharding import explicit
 
 ListFunction = Callable[..., list[Any]]
 

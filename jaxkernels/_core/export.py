@@ -2,9 +2,9 @@
 
 import jax
 
-from jaxkernels._core import auto
 from jaxkernels._core.backends import TARGET_PREFIX
 from jaxkernels._core.invocation import OPS
+from jaxkernels._core.sharding import auto
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:

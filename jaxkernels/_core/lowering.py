@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
 
-from jaxkernels._core import auto, explicit
 from jaxkernels._core.backends import BACKENDS, TARGET_PREFIX
 from jaxkernels._core.invocation import Invocation, usual_promotion
+from jaxkernels._core.sharding import auto, explicit
 
 
 def _attribute(value: Any) -> Any:

@@ -10,9 +10,10 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxkernels._core import batch, derivatives, explicit, lowering
+from jaxkernels._core import batch, derivatives, lowering
 from jaxkernels._core.backends import PLATFORMS
 from jaxkernels._core.invocation import OPS, Invocation
+from jaxkernels._core.sharding import explicit
 from jaxkernels._core.signature import AxesRule, Implementation, Shaped
 
 Shapes = Callable[..., Mapping[str, Shaped | None]]

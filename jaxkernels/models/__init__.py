@@ -11,10 +11,10 @@ _require(
 
 from jaxkernels.models._config import Config  # noqa: E402
 from jaxkernels.models._decoder import Decoder  # noqa: E402
-from jaxkernels.models._generate import generate, stream  # noqa: E402
+from jaxkernels.models._engine.generate import generate, stream  # noqa: E402
+from jaxkernels.models._formats.tokenizer import Tokenizer, load_tokenizer  # noqa: E402
 from jaxkernels.models._load import load  # noqa: E402
 from jaxkernels.models._lora import add_lora  # noqa: E402
-from jaxkernels.models._tokenizer import Tokenizer, load_tokenizer  # noqa: E402
 
 __all__ = [
     "Config",

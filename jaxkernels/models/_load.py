@@ -14,10 +14,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxkernels as jk
 from jaxkernels._core import Checker, Implementation
-from jaxkernels.models import _source, _transformers
-from jaxkernels.models._checkpoint import Checkpoint, Tensor
 from jaxkernels.models._config import Config
 from jaxkernels.models._decoder import Decoder, rotary_embedding
+from jaxkernels.models._formats import source as _source
+from jaxkernels.models._formats import transformers as _transformers
+from jaxkernels.models._formats.checkpoint import Checkpoint, Tensor
 from jaxkernels.nnx import Linear, QuantizedWeight, RMSNorm
 
 
@@ -84,7 +85,7 @@ def load(
 
 def _open(source: _source.Source) -> Checkpoint:
     if _source.is_gguf(source):
-        from jaxkernels.models import _gguf
+        from jaxkernels.models._formats import gguf as _gguf
 
         return _gguf.open_checkpoint(source)
     return _transformers.open_checkpoint(source)

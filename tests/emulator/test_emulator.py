@@ -44,7 +44,7 @@ def test_a_missing_barrier_reads_poison():
 @pytest.mark.skipif(emulator.LANES != 64, reason="the mutant has 64 lanes")
 @pytest.mark.parametrize(
     "tests",
-    ["tests/test_paged_attention.py::test_tuned_shapes", "tests/test_rms_norm.py"],
+    ["tests/ops/test_paged_attention.py::test_tuned_shapes", "tests/ops/test_rms_norm.py"],
     ids=["wrong MFMA lane mapping", "hard-coded 32"],
 )
 def test_the_op_tests_fail_on_a_mutant(tests):

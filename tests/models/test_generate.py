@@ -10,7 +10,8 @@ import pytest
 from flax import nnx
 
 from jaxkernels import blocks, models
-from jaxkernels.models import _generate, _steps
+from jaxkernels.models._engine import generate as _generate
+from jaxkernels.models._engine import steps as _steps
 from tests.models.model_files import DATA, SMOLLM2, edited_copy, recorded, smollm2_folder, tiny
 from tests.support import kernels, strict_promotion
 

@@ -14,7 +14,7 @@ from flax import nnx
 
 import jaxkernels.nnx as layers
 from jaxkernels import models
-from jaxkernels.models import _gguf_file
+from jaxkernels.models._formats import gguf_file
 from tests.models.model_files import (
     DATA,
     gguf_names,
@@ -101,7 +101,7 @@ def test_the_reader_agrees_with_ggufs_own(path):
 
     files = read_folder(DATA / "qwen3")
     write_gguf(path, *files, "Q4_0", tokenizer=DATA / "qwen3", pre="qwen2", edit=edit)
-    (settings, tensors), reader = _gguf_file.read(path), gguf.GGUFReader(path)
+    (settings, tensors), reader = gguf_file.read(path), gguf.GGUFReader(path)
     fields = {name: f.contents() for name, f in reader.fields.items() if name[:5] != "GGUF."}
     assert settings.values == fields
     assert [(t.name, t.qtype, t.shape, t.data.tobytes()) for t in tensors] == [

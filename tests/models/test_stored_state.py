@@ -9,8 +9,8 @@ from flax import nnx, serialization
 import jaxkernels as jk
 from jaxkernels import blocks, linen, models
 from tests.models.model_files import DATA, read_folder, write_gguf
-from tests.quantized import random_tensor
 from tests.support import assert_same_bits, normal
+from tests.support.quantized import random_tensor
 
 
 def shapes(tree):

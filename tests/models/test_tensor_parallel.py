@@ -22,7 +22,7 @@ from jax.sharding import PartitionSpec as P
 from jaxkernels import linen as jkl
 from jaxkernels import models
 from jaxkernels import nnx as jkn
-from jaxkernels.models import _steps
+from jaxkernels.models._engine import steps as _steps
 from tests.models import sharded_run
 from tests.models.model_files import DATA, read_folder, recorded, relative_error, write_gguf
 from tests.support import collectives, compile_for

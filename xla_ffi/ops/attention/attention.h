@@ -1,7 +1,7 @@
 // Dense attention. Its forward pass is Attend, with one page for each sequence.
 #pragma once
 
-#include "ops/paged_attention/paged_attention.h"
+#include "attention/args.h"
 
 namespace jk {
 

@@ -2,8 +2,8 @@
 // q_grad, the other keys of k_grad and v_grad. No sum is shared, so the bits repeat.
 #include <algorithm>
 
+#include "attention/cpu_tiles.h"
 #include "ops/attention/attention.h"
-#include "ops/paged_attention/cpu_tiles.h"
 
 namespace jk {
 namespace cpu {

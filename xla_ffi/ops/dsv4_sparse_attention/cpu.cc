@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include "attention/cpu_tiles.h"
 #include "ops/dsv4_sparse_attention/dsv4_sparse_attention.h"
-#include "ops/paged_attention/cpu_tiles.h"
 
 namespace jk {
 namespace cpu {

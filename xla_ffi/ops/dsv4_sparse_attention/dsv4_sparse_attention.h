@@ -1,8 +1,8 @@
 // Attention of each token over listed slots of DeepSeek-V4's caches. A row is both key and value.
 #pragma once
 
+#include "attention/args.h"
 #include "common/dsv4_pages.h"
-#include "ops/paged_attention/paged_attention.h"
 
 namespace jk {
 

@@ -1,9 +1,9 @@
 // A block takes some heads of one token. It widens each tile of slots into shared memory once, as
 // both keys and values. A row of 512 sums is too much for one warp's registers, so warps take
 // slices of it, and add up their partial scores through shared memory.
+#include "attention/gpu_pages.h"
+#include "attention/gpu_warp.h"
 #include "ops/dsv4_sparse_attention/dsv4_sparse_attention.h"
-#include "ops/paged_attention/gpu_pages.h"
-#include "ops/paged_attention/gpu_warp.h"
 
 namespace jk {
 namespace gpu {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "ops/paged_attention/cpu_tiles.h"
+#include "attention/cpu_tiles.h"
 
 namespace jk {
 namespace cpu {

@@ -1,8 +1,8 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "attention/gpu.h"
 #include "gpu/async_copy.h"
-#include "ops/paged_attention/gpu.h"
 
 namespace jk {
 

@@ -1,8 +1,8 @@
 // Decode. The keys of all sequences, laid end to end, are cut into equal shares, one for each
 // worker; a worker is a block for each KV head. Every block finds its share from the lengths, so
 // the split needs no plan from the host. A second kernel merges the sequences that were cut.
-#include "ops/paged_attention/gpu_pages.h"
-#include "ops/paged_attention/gpu_warp.h"
+#include "attention/gpu_pages.h"
+#include "attention/gpu_warp.h"
 
 namespace jk::gpu {
 namespace {

@@ -1,7 +1,7 @@
 // The portable prefill kernel. A block's warps own rows and share tiles of keys and values; the
 // values arrive during Q·Kᵀ, and the next keys during P·V.
-#include "ops/paged_attention/gpu_pages.h"
-#include "ops/paged_attention/gpu_warp.h"
+#include "attention/gpu_pages.h"
+#include "attention/gpu_warp.h"
 
 namespace jk::gpu {
 namespace {

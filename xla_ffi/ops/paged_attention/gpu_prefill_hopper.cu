@@ -2,9 +2,9 @@
 // blocks of rows from a counter and copies their pages, running ahead across block boundaries. The
 // other two have 64 rows each, and take a tile's softmax while their product with the last tile's
 // values is still running.
+#include "attention/gpu_pages.h"
+#include "attention/gpu_softmax.h"
 #include "gpu/mma_hopper.h"
-#include "ops/paged_attention/gpu_pages.h"
-#include "ops/paged_attention/gpu_softmax.h"
 
 namespace jk::gpu {
 

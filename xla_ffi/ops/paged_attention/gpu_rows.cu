@@ -1,7 +1,7 @@
 // What tiles cannot do, a row to a warp: padding, heads too large for the registers, and rows
 // beside a masked value that is not finite. It reads only the keys that a row sees.
+#include "attention/gpu_softmax.h"
 #include "gpu/reduce.h"
-#include "ops/paged_attention/gpu_softmax.h"
 
 namespace jk::gpu {
 namespace {

@@ -1,0 +1,179 @@
+"""A matrix held in one of ggml's block formats."""
+
+import dataclasses
+import enum
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxkernels._core.checks import kind_of
+from jaxkernels.arrays import block_formats
+from jaxkernels.arrays.block_formats import FORMATS, Planes
+
+# Up to this size NumPy rearranges blocks sooner than XLA compiles a program for it.
+_MAX_HOST_BYTES = 4 << 20
+
+_from_ggml = jax.jit(block_formats.from_ggml, static_argnums=1)
+_to_ggml = jax.jit(block_formats.to_ggml, static_argnums=1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QuantizedTensor:
+    """An [out, in] weight, quantised in blocks along `in`. Make one with `from_ggml` or `quantize`.
+
+    A pytree whose leaves are uint8 arrays of shape [out, blocks, bytes], so the sharding that
+    would split the dense matrix splits it too, as long as each device gets whole blocks. `qtype` is
+    the name of its type, and `QuantizedTensor.QTYPES` lists the names.
+    """
+
+    codes: jax.Array
+    high_bits: jax.Array | None
+    scales: jax.Array
+    qtype: str = dataclasses.field(metadata={"static": True})
+
+    QTYPES: ClassVar[tuple[str, ...]] = tuple(FORMATS)
+
+    @classmethod
+    def from_ggml(
+        cls, data: ArrayLike, qtype: str | enum.Enum, shape: Sequence[int]
+    ) -> "QuantizedTensor":
+        """Takes the uint8 blocks as they lie in a GGUF file, in any shape.
+
+        Args:
+          data: the blocks. They are copied, and rearranged for the kernels.
+          qtype: one of `QTYPES`, or the matching `gguf.GGMLQuantizationType`.
+          shape: `(out, in)`, the reverse of the order in which GGUF lists dimensions.
+        """
+        op = "QuantizedTensor.from_ggml"
+        name = qtype_name(op, qtype)
+        fmt = FORMATS[name]
+        array: Any = data if isinstance(data, jax.Array) else np.asarray(data)
+        if array.dtype != np.uint8:
+            raise TypeError(f"{op}: data must be uint8, got {array.dtype}")
+        rows, columns = _matrix_shape(op, shape)
+        blocks_shape = (rows, block_count(op, "shape", columns, name), fmt.ggml_bytes)
+        if array.size != math.prod(blocks_shape):
+            raise ValueError(
+                f"{op}: data must hold {math.prod(blocks_shape)} bytes for a {name} matrix of "
+                f"shape {(rows, columns)}, got {array.size}"
+            )
+        blocks = array.reshape(blocks_shape)
+        if isinstance(array, np.ndarray) and array.size <= _MAX_HOST_BYTES:
+            planes = jax.device_put(jax.tree.map(np.array, block_formats.from_ggml(blocks, name)))
+        else:
+            # JAX may read host memory later, and the caller may unmap or reuse it.
+            planes = jax.block_until_ready(_from_ggml(blocks, name))
+        return cls(planes.codes, planes.high_bits, planes.scales, name)
+
+    def to_ggml(self) -> np.ndarray:
+        """The bytes that `from_ggml` took, as uint8 [out, row bytes] on the host."""
+        blocks = _to_ggml(planes_of("QuantizedTensor.to_ggml", self), self.qtype)
+        rows, count, size = blocks.shape
+        host: Any = blocks if isinstance(blocks, jax.core.Tracer) else np.array(blocks)
+        return host.reshape(rows, count * size)
+
+    @classmethod
+    def concatenate(cls, tensors: Sequence["QuantizedTensor"]) -> "QuantizedTensor":
+        """Joins the rows of tensors of one type and width."""
+        op = "QuantizedTensor.concatenate"
+        tensors = list(tensors)
+        if not all(isinstance(tensor, cls) for tensor in tensors):
+            kinds = [type(tensor).__name__ for tensor in tensors]
+            raise TypeError(f"{op}: tensors must all be QuantizedTensors, got {kinds}")
+        if len({(tensor.qtype, tensor.shape[1]) for tensor in tensors}) != 1:
+            raise ValueError(
+                f"{op}: tensors must be one or more of the same qtype and width, got {tensors}"
+            )
+        return jax.tree.map(lambda *planes: jnp.concatenate(planes), *tensors)
+
+    def __getitem__(self, rows: slice) -> "QuantizedTensor":
+        """`weight[a:b]` is those rows."""
+        if not isinstance(rows, slice):
+            raise TypeError(
+                f"QuantizedTensor: the index must be a slice of rows, got {rows!r}; "
+                "jaxkernels.embedding reads rows by id"
+            )
+        return jax.tree.map(lambda plane: plane[rows], self)
+
+    @property
+    def block_size(self) -> int:
+        """The values in a block: 32 or 256."""
+        return FORMATS[self.qtype].block_size
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """`(out, in)`."""
+        return self.codes.shape[-3], self.codes.shape[-2] * self.block_size
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the blocks take."""
+        return sum(math.prod(plane.shape) for plane in jax.tree.leaves(self))
+
+    def __repr__(self) -> str:
+        # Tree utilities put shardings, None and other stand-ins in place of the arrays.
+        if len(getattr(self.codes, "shape", ())) == 3:
+            return f"QuantizedTensor({self.qtype}, shape={self.shape})"
+        return f"QuantizedTensor({self.qtype}, codes={self.codes!r})"
+
+
+jax.export.register_pytree_node_serialization(
+    QuantizedTensor,
+    serialized_name="jaxkernels.QuantizedTensor",
+    serialize_auxdata=lambda static: static[0].encode(),
+    deserialize_auxdata=lambda qtype: (qtype.decode(),),
+)
+
+
+def qtype_name(op: str, qtype: str | enum.Enum, allowed: Sequence[str] = tuple(FORMATS)) -> str:
+    """The upper-case name of `qtype`, which must be among `allowed`."""
+    name = qtype.name if isinstance(qtype, enum.Enum) else qtype
+    if not isinstance(name, str) or name.upper() not in allowed:
+        raise ValueError(f"{op}: qtype must be one of {', '.join(allowed)}, got {name!r}")
+    return name.upper()
+
+
+def block_count(op: str, argument: str, columns: int, qtype: str) -> int:
+    size = FORMATS[qtype].block_size
+    if columns % size:
+        raise ValueError(
+            f"{op}: the width in {argument} must be a multiple of {qtype}'s block of {size}, "
+            f"got {columns}"
+        )
+    return columns // size
+
+
+def planes_of(op: str, weight: QuantizedTensor) -> Planes:
+    """The leaves, checked: a tree map or a checkpoint may have put anything there."""
+    if not isinstance(weight, QuantizedTensor):
+        raise TypeError(f"{op}: weight must be a QuantizedTensor, got {kind_of(weight)}")
+    planes = Planes(weight.codes, weight.high_bits, weight.scales)
+    sizes = FORMATS[qtype_name(op, weight.qtype)].plane_bytes
+    leading = np.shape(weight.codes)[:2]
+    for name, plane, size in zip(Planes._fields, planes, sizes, strict=True):
+        shape = None if plane is None else np.shape(plane)
+        if shape != ((*leading, size) if size else None) or len(leading) != 2:
+            expected = f"[out, blocks, {size}]" if size else "None"
+            raise ValueError(
+                f"{op}: weight.{name} must be {expected} for {weight.qtype}, got {shape}"
+            )
+        if plane is not None and plane.dtype != np.uint8:
+            raise TypeError(f"{op}: weight.{name} must be uint8, got {plane.dtype}")
+    return planes
+
+
+def _matrix_shape(op: str, shape: Sequence[int]) -> tuple[int, int]:
+    try:
+        rows, columns = map(operator.index, shape)
+    except (TypeError, ValueError):
+        rows = columns = -1
+    if min(rows, columns) < 0:
+        raise ValueError(f"{op}: shape must be two sizes, (out, in), got {shape!r}")
+    return rows, columns

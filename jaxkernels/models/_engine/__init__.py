@@ -1,0 +1,1 @@
+"""Generation: the host's bookkeeping, and the compiled steps that it runs."""

@@ -1,0 +1,1 @@
+"""Model files and tokenizers, as other tools save them."""

@@ -1,0 +1,1 @@
+"""Dense and paged attention, and the store into a cache."""

@@ -1,0 +1,123 @@
+"""Attention over a paged cache: decode, prefill and mixed batches."""
+
+import math
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from jaxkernels._core import Checker, Implementation, Op, Shaped, public
+from jaxkernels.arrays.kv_cache import CACHE_AXES, INFERENCE_ONLY, KVCache, cache_arguments
+from jaxkernels.ops.attention import shared
+from jaxkernels.reference.attention import paged_attention as reference
+
+_GPU_BLOCKS = 1024  # more than any GPU runs at once
+_CPU_PIECES = 64  # decode splits contexts until there are this many tasks
+
+
+def _scratch(
+    backend: str, q: Shaped, v_cache: Shaped, block_tables: Shaped, layout: str, **_: Any
+) -> dict[str, Shaped]:
+    """Room for the partial sums of split contexts. It does not grow with the cache."""
+    heads, head_dim = q.shape[-2:]
+    cache = KVCache.tree_unflatten(layout, (None, v_cache, None, None))  # type: ignore[arg-type]
+    sequences = max(math.prod(block_tables.shape[:-1]), 1)
+    capacity = max(block_tables.shape[-1] * cache.page_size, 1)
+    if backend == "cpu":
+        pieces = min(_CPU_PIECES // (sequences * cache.num_kv_heads), capacity // 128)
+        size = sequences * heads * pieces * (shared.cpu_padded_dim(head_dim) + 2)
+        partials = {"partials": shared.floats(size)} if pieces > 1 else {}
+        return {"scratch": shared.cpu_scratch(head_dim), **partials}
+    workers = min(max(_GPU_BLOCKS // cache.num_kv_heads, 1), sequences * -(-capacity // 64))
+    padded_dim = 64 if head_dim <= 64 else 128 if head_dim <= 128 else 256
+    return {"scratch": shared.floats(workers, 4 + 2 * heads * (padded_dim + 4))}
+
+
+# The token axes are those that `vmap` adds: whole batches that share the cache.
+_PAGED_ATTENTION = Op(
+    "paged_attention",
+    operands={
+        "q": "... _ G _",
+        **CACHE_AXES,
+        "block_tables": "... _ _",
+        "context_lens": "... _",
+        "query_starts": "... _",
+        "alibi_slopes": "G",
+        "sinks": "G",
+    },
+    results={"out": "... _ G _", "lse": "... _ G"},
+    shapes=shared.out_and_lse,
+    reference=reference.paged_attention,
+    no_derivative=INFERENCE_ONLY,
+    scratch=_scratch,
+    read_early=("block_tables", "context_lens", "query_starts"),
+)
+
+
+@public(traced=("query_starts", "alibi_slopes", "sinks"))
+def paged_attention(
+    q: ArrayLike,
+    cache: KVCache,
+    block_tables: ArrayLike,
+    context_lens: ArrayLike,
+    *,
+    query_starts: ArrayLike | None = None,
+    scale: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    return_lse: bool = False,
+    implementation: Implementation = None,
+) -> Any:
+    """Causal attention of new tokens, which are already in `cache`, over their sequences.
+
+    Args:
+      q: `[S, H, D]` to decode, or `[T, H, D]` with `query_starts`.
+      cache: the keys and values. Head `h` reads KV head `h // (H/G)`.
+      block_tables: `[S, max_pages]`, each sequence's page ids.
+      context_lens: `[S]`, counting the new tokens.
+      query_starts: `[S + 1]`, from 0 and never falling. Sequence `s` owns the rows of `q` from
+        `query_starts[s]` up to `query_starts[s + 1]`, which are its last tokens. Any further rows
+        are padding.
+      scale: of the scores, `D ** -0.5` by default.
+      alibi_slopes: `[H]`. Adds `slope · (key position − query position)` to the capped scores.
+      window: a query sees only this many keys, its own included.
+      softcap: turns a score `z` into `softcap · tanh(z / softcap)`.
+      sinks: `[H]`, one more logit in the softmax's denominator.
+      return_lse: also return the float32 `[T, H]` log-sum-exp of the scores, without the sink.
+
+    Returns:
+      An array like `q`, or `(out, lse)`. A query that sees no key gives zeros and `-inf`; one that
+      meets a bad page id or length gives NaN.
+    """
+    check = Checker("paged_attention")
+    q = check.floats("q", q)
+    check.that(q.ndim == 3, "q", "be [tokens, heads, head_dim]", f"shape {q.shape}")
+    stored = cache_arguments(check, cache, q.dtype)
+    shared.check_heads(check, q, cache.num_kv_heads, cache.head_dim)
+
+    tables = check.indices("block_tables", block_tables)
+    check.that(tables.ndim == 2, "block_tables", "be [sequences, max_pages]", tables.shape)
+    lengths = check.indices("context_lens", context_lens)
+    check.shape("context_lens", lengths, tables.shape[:1])
+    starts: jax.Array | None = None
+    if query_starts is None:
+        expected = f"have a row for each of the {len(tables)} sequences, or come with query_starts"
+        check.that(len(q) == len(tables), "q", expected, f"shape {q.shape}")
+    else:
+        starts = check.indices("query_starts", query_starts)
+        check.shape("query_starts", starts, (len(tables) + 1,))
+
+    out, lse = _PAGED_ATTENTION(
+        q=q,
+        block_tables=tables,
+        context_lens=lengths,
+        query_starts=starts,
+        alibi_slopes=check.weight("alibi_slopes", alibi_slopes, q.shape[1]),
+        sinks=check.weight("sinks", sinks, q.shape[1]),
+        implementation=implementation,
+        **stored,
+        **shared.score_options(check, cache.head_dim, scale, window, softcap),
+    )
+    return (out, lse) if check.flag("return_lse", return_lse) else out

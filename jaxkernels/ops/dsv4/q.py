@@ -1,0 +1,77 @@
+"""DeepSeek-V4's two kinds of query."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxkernels._core import Checker, Implementation, Op, Shaped, like, public
+from jaxkernels.ops.rms_norm import norm_options
+from jaxkernels.ops.rope.rope import heads_op
+from jaxkernels.ops.rope.rotation import ROTATION_AXES, TABLE_TANGENTS, dsv4_rotation
+from jaxkernels.reference.dsv4 import indexer_q as reference
+
+
+def _indexer_shapes(q: Shaped, weights: Shaped, **_: Any) -> Any:
+    return {
+        "q_fp8": like(q, dtype=jnp.float8_e4m3fn),
+        "weights_out": like(weights, dtype=jnp.float32),
+    }
+
+
+_Q_NORM_ROPE = heads_op("dsv4_q_norm_rope")
+
+_INDEXER_Q = Op(
+    "dsv4_indexer_q",
+    operands={"q": "... H _", "weights": "... H", **ROTATION_AXES},
+    results={"q_fp8": "... H _", "weights_out": "... H"},
+    shapes=_indexer_shapes,
+    reference=reference.indexer_q,
+    tangent_options=TABLE_TANGENTS,
+)
+
+
+@public()
+def q_norm_rope(
+    q: ArrayLike,
+    positions: ArrayLike,
+    table: ArrayLike,
+    *,
+    eps: float = 1e-6,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`rms_norm` with no weight over each head of `q`, `[..., H, D]`, then the rotation."""
+    check = Checker("dsv4.q_norm_rope")
+    q = check.floats("q", q, min_rank=2)
+    named = dsv4_rotation(check, positions, table, q.shape[:-2], q.shape[-1])
+    named |= norm_options(check, eps, 0.0)
+    return _Q_NORM_ROPE(q=q, implementation=implementation, **named)[0]
+
+
+@public()
+def indexer_q(
+    q: ArrayLike,
+    weights: ArrayLike,
+    positions: ArrayLike,
+    table: ArrayLike,
+    *,
+    weight_scale: float = 1.0,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Rotates `q`, `[..., H, 128]`, and takes its orthonormal Hadamard transform `y`.
+
+    With `s = max(amax(y), 1e-4) / 448` for each head, it returns `y / s` as float8_e4m3fn, and
+    `weights · weight_scale · s` as float32.
+    """
+    check = Checker("dsv4.indexer_q")
+    q, weights = check.floats("q", q, min_rank=2), check.floats("weights", weights)
+    check.shape("q", q, (*q.shape[:-1], reference.WIDTH))
+    check.shape("weights", weights, q.shape[:-1])
+    return _INDEXER_Q(
+        q=q,
+        weights=weights,
+        weight_scale=check.number("weight_scale", weight_scale),
+        implementation=implementation,
+        **dsv4_rotation(check, positions, table, q.shape[:-2], reference.WIDTH),
+    )

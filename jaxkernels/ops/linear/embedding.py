@@ -1,0 +1,122 @@
+"""Rows of a dense or quantised matrix, by id."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, public
+from jaxkernels.arrays.block_formats import Planes
+from jaxkernels.ops.linear import weights
+from jaxkernels.ops.linear.weights import Weight
+from jaxkernels.reference.linear.embedding import sum_rows, take_rows, where_rows
+
+# Devices may split the rows, as for a tied output head, only if the call has `row_ids`: 0, 1, 2...
+# Each device then finds its first row there, and gives zeros for the ids that others hold.
+
+
+def _rows(split_rows: bool) -> str:
+    return "N" if split_rows else "_"
+
+
+def _operand_axes(name: str, split_rows: bool, **_: Any) -> str:
+    return weights.weight_axes(_rows(split_rows), "K")[name]
+
+
+_OPERANDS: dict[str, Any] = {
+    "ids": "...",
+    "row_ids": "N",
+    **{name: partial(_operand_axes, name) for name in ("weight", *Planes._fields)},
+}
+
+
+def _shapes(ids: Shaped, dtype: str, **weight: Any) -> Any:
+    return {"y": jax.ShapeDtypeStruct((*ids.shape, weights.weight_shape(**weight)[1]), dtype)}
+
+
+def _has_row(ids: jax.Array, count: int) -> jax.Array:
+    return (ids >= 0) & (ids < count)
+
+
+def _on_own_rows(
+    look_up: Callable[..., jax.Array], ids: jax.Array, row_ids: jax.Array | None, **arguments: Any
+) -> jax.Array:
+    if row_ids is None:
+        return look_up(ids=ids, **arguments)
+    ids -= row_ids[0]
+    return where_rows(_has_row(ids, row_ids.size), look_up(ids=ids, **arguments), 0)
+
+
+def _take(ids: jax.Array, dtype: str, **weight: Any) -> jax.Array:
+    if weight["qtype"] is None:
+        return take_rows(weight["weight"], ids).astype(dtype)
+    planes = jax.tree.map(lambda p: take_rows(p, ids), {n: weight[n] for n in Planes._fields})
+    rows = weights.as_dense(dtype, **(weight | planes))
+    return where_rows(_has_row(ids, weight["codes"].shape[0]), rows, jnp.nan)
+
+
+def _lower(backend: str, **arguments: Any) -> jax.Array:
+    """XLA's own gather reads a dense matrix as fast as a kernel could, and fuses."""
+    look_up = _take if arguments["qtype"] is None else partial(_EMBEDDING.call_kernel, backend)
+    return _on_own_rows(look_up, **arguments)
+
+
+def _weight_grad(
+    weight: jax.Array, ids: jax.Array, row_ids: jax.Array | None, y_grad: jax.Array, **_: Any
+) -> jax.Array:
+    return sum_rows(weight, ids if row_ids is None else ids - row_ids[0], y_grad)
+
+
+_BACKWARD = Op(
+    "embedding_backward",
+    operands={"y_grad": "... K", **{n: _OPERANDS[n] for n in ("weight", "ids", "row_ids")}},
+    results={"weight_grad": lambda split_rows, **_: f"{_rows(split_rows)} K | ..."},
+    shapes=lambda weight, **_: {"weight_grad": weight},
+    reference=_weight_grad,
+    lower=lambda backend, **arguments: _weight_grad(**arguments),
+)
+
+_EMBEDDING = Op(
+    "embedding",
+    operands=_OPERANDS,
+    results={"y": lambda split_rows, **_: "... K | N" if split_rows else "... K"},
+    shapes=_shapes,
+    reference=partial(_on_own_rows, _take),
+    backward=Backward(_BACKWARD, {"weight": "weight_grad"}),
+    lower=_lower,
+)
+
+
+@public(static=("dtype",))
+def embedding(
+    weight: Weight,
+    ids: ArrayLike,
+    dtype: DTypeLike | None = None,
+    *,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """The rows `ids` of an [out, in] weight, as [..., in]. An id out of range gives NaN.
+
+    `dtype` defaults to a dense weight's own type, and to float32 for a quantised one.
+    """
+    check = Checker("embedding")
+    arguments = weights.weight_arguments(check, weight)
+    ids = check.indices("ids", ids)
+    dense = arguments["weight"]
+    if dtype is None:
+        dtype = jnp.float32 if dense is None else dense.dtype
+    name = check.float_dtype("dtype", dtype).name
+    count = weights.weight_shape(**arguments)[0]
+    split_rows = count > 1 and weights.weight_may_be_split(0, **arguments)
+    y = _EMBEDDING(
+        ids=ids,
+        row_ids=jnp.arange(count, dtype=jnp.int32) if split_rows else None,
+        split_rows=split_rows,
+        dtype="float32" if name == "float64" and dense is None else name,
+        implementation=implementation,
+        **arguments,
+    ).astype(name)
+    return where_rows(_has_row(ids, count), y, jnp.nan) if split_rows else y

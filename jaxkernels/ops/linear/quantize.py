@@ -1,0 +1,54 @@
+"""From floats to quantised blocks."""
+
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxkernels._core import Checker, Implementation, Op, Shaped, public
+from jaxkernels.arrays.block_formats import FORMATS, RUN
+from jaxkernels.arrays.quantized_tensor import QuantizedTensor, block_count, qtype_name
+from jaxkernels.reference.linear import quantize as reference
+
+
+def _shapes(weight: Shaped, qtype: str) -> Any:
+    *rows, width = weight.shape
+    code_bytes, _, header_bytes = FORMATS[qtype].plane_bytes
+    return {
+        "codes": jax.ShapeDtypeStruct((*rows, width // RUN, code_bytes), jnp.uint8),
+        "scales": jax.ShapeDtypeStruct((*rows, width // RUN, header_bytes), jnp.uint8),
+    }
+
+
+def _reference(weight: jax.Array, qtype: str) -> tuple[jax.Array, jax.Array]:
+    *rows, width = weight.shape
+    planes = reference.quantize(weight.reshape(*rows, width // RUN, RUN), qtype)
+    return planes.codes, planes.scales
+
+
+_QUANTIZE = Op(
+    "quantize",
+    operands={"weight": "... K"},
+    results={"codes": "... K _", "scales": "... K _"},
+    shapes=_shapes,
+    reference=_reference,
+)
+
+
+@public(static=("qtype",))
+def quantize(
+    weight: ArrayLike, qtype: str | enum.Enum, *, implementation: Implementation = None
+) -> QuantizedTensor:
+    """Rounds an [out, in] matrix to "Q8_0" or "Q4_0", giving the same bytes as ggml.
+
+    `in` must be a multiple of 32. A block with a NaN or an infinity reads back as NaN.
+    """
+    check = Checker("quantize")
+    name = qtype_name(check.op, qtype, ("Q8_0", "Q4_0"))
+    weight = check.floats("weight", weight)
+    check.that(weight.ndim == 2, "weight", "be a matrix, [out, in]", f"shape {weight.shape}")
+    block_count(check.op, "weight", weight.shape[1], name)
+    codes, scales = _QUANTIZE(weight=weight, qtype=name, implementation=implementation)
+    return QuantizedTensor(codes, None, scales, name)

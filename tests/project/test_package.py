@@ -1,0 +1,66 @@
+"""The import order, and the public names."""
+
+import ast
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+from tests import api_page
+
+ROOT = Path(__file__).parents[2]
+PACKAGE = ROOT / "jaxkernels"
+# A part may import from the layers before its own.
+LAYERS = [
+    {"_core", "_extras"},
+    {"arrays"},
+    {"reference"},
+    {"ops"},
+    {"dsv4", "__init__"},
+    {"blocks", "_flax"},
+    {"nnx", "linen"},
+    {"models"},
+    {"_demo", "cli", "__main__"},
+]
+NEIGHBOURS = {"__init__": {"dsv4"}, "cli": {"_demo"}, "__main__": {"cli"}}
+LAYER = {name: i for i, names in enumerate(LAYERS) for name in names}
+
+
+def imported_parts(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                package, part, *_ = f"{prefix}{alias.name}.".split(".")
+                if package == "jaxkernels":
+                    yield part if part in LAYER else "__init__"
+
+
+def test_imports_run_one_way():
+    for path in PACKAGE.rglob("*.py"):
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        allowed = {own}.union(*LAYERS[: LAYER[own]], NEIGHBOURS.get(own, ()))
+        assert set(imported_parts(path)) <= allowed, path
+
+
+def test_only_one_module_uses_jaxs_internals():
+    users = [path.name for path in PACKAGE.rglob("*.py") if "jax._src" in path.read_text()]
+    assert users == ["jax_internals.py"]
+
+
+def test_the_core_needs_no_extras():
+    code = "import sys, jaxkernels.blocks; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split()
+    assert not {"flax", "gguf", "safetensors", "tokenizers", "huggingface_hub"} & set(loaded)
+
+
+def test_the_public_api_is_the_one_in_the_manual():
+    """A released name may only gain keywords. After that, run `python -m tests.api_page`."""
+    assert api_page.render().splitlines() == api_page.PAGE.read_text(encoding="utf-8").splitlines()
+
+
+def test_nothing_else_looks_public():
+    for module in api_page.MODULES:
+        if module.__name__ != "jaxkernels.blocks":  # which holds its own code, and so its imports
+            names = (name for name, x in vars(module).items() if not inspect.ismodule(x))
+            assert {name for name in names if name[0] != "_"} <= set(module.__all__)

@@ -1,0 +1,363 @@
+"""For each op, a function that draws a valid call: odd sizes, any types and any options.
+
+Each takes a `Draw`, and gives a function of (*arguments, implementation=) and its arguments.
+"""
+
+import math
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from hypothesis import strategies as st
+
+import jaxkernels as jk
+from jaxkernels.arrays.block_formats import FORMATS
+from tests.support import TOLERANCE, normal
+from tests.support.attention_oracle import random_dsv4_cache, to_layout
+from tests.support.cases.linear import host_tensor
+
+# Around the widths of vectors, warps and tiles. Hypothesis starts with the first of every choice,
+# so that is the one with the most operands and options.
+SIZES = (33, 1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 63, 64, 65, 72, 127, 128, 129, 200, 257)
+WIDTHS = (*SIZES, 1023, 1025, 4097, 8200)
+VOCABULARIES = (70001, *WIDTHS, 16385, 32769)
+HEAD_SIZES = (34, 2, 3, 6, 9, 16, 18, 32, 40, 62, 64, 65, 80, 96, 128, 130, 192, 256, 264)
+
+
+class Draw:
+    def __init__(self, data):
+        self.data = data
+        self.rng = np.random.default_rng(self.integer(0, 2**16))
+        self.dtype = self.one_of(*TOLERANCE)
+
+    def one_of(self, *values):
+        return self.data.draw(st.sampled_from(values))
+
+    def integer(self, low, high):
+        return self.data.draw(st.integers(low, high))
+
+    def flag(self):
+        return self.one_of(False, True)
+
+    def maybe(self, value):
+        return None if self.flag() else value
+
+    def tokens(self):
+        return self.one_of((3,), (), (1,), (2,), (7,), (17,), (33,), (2, 3), (3, 1, 5))
+
+    def floats(self, *shape):
+        return np.asarray(normal(self.rng, shape or (1,), self.dtype).reshape(shape))
+
+    def weight(self, *shape):
+        return normal(self.rng, shape, self.one_of(*TOLERANCE))
+
+    def indices(self, count, *shape):
+        return self.rng.integers(0, count, shape, np.int32)
+
+    def slots(self, count, tokens):
+        """No slot twice. Some are past the end, or -1."""
+        size = math.prod(tokens)
+        return (self.rng.permutation(count + size)[:size] - 1).astype(np.int32).reshape(tokens)
+
+    def heads(self):
+        kv_heads = self.one_of(3, 1, 2)
+        return kv_heads * self.one_of(2, 1, 3, 4, 7, 9), kv_heads
+
+    def table(self, head_dim, complex_too=True):
+        half = self.one_of(head_dim // 2, 1, max(head_dim // 4, 1), max(head_dim // 2 - 1, 1))
+        if complex_too and self.flag():
+            return normal(self.rng, (11, 2 * half)).view(np.complex64), half
+        return self.weight(11, 2 * half), half
+
+    def rotation(self, tokens, head_dim):
+        """Positions and a table, and the options."""
+        table, half = self.table(head_dim)
+        options = {name: self.flag() for name in ("interleaved", "rotary_last", "inverse")}
+        if not self.flag():
+            height, width = self.integer(0, half // 3), self.integer(0, half // 3)
+            options["mrope_section"] = (half - height - width, height, width)
+            options["mrope_interleaved"], tokens = self.flag(), (3, *tokens)
+        return (self.indices(11, *tokens), table), options
+
+    def cache(self, pages, page_size, kv_heads, head_dim):
+        dtype = jnp.dtype(self.one_of("float8_e4m3fn", self.dtype, self.dtype, "float8_e4m3fnuz"))
+        can_split = head_dim * dtype.itemsize % 16 == 0
+        layout = self.one_of("heads_first", "tokens_first", *["split"] * can_split)
+        k, v = normal(self.rng, (2, pages, page_size, kv_heads, head_dim), dtype)
+        scales = {}
+        if dtype.itemsize == 1 and not self.flag():
+            per_head = self.rng.uniform(0.5, 2, kv_heads).astype(np.float32)
+            scales = {"k_scale": per_head, "v_scale": np.asarray(0.5, np.float32)}
+        return jk.KVCache(*to_layout(k, v, layout), layout=layout, **scales)
+
+    def score_options(self):
+        return {"window": self.one_of(70, None, 1, 5, None), "softcap": self.one_of(3.0, None)}
+
+    def quantized(self, rows):
+        qtype = self.one_of(*jk.QuantizedTensor.QTYPES)
+        return host_tensor(self.rng, qtype, (rows, FORMATS[qtype].block_size * self.integer(1, 5)))
+
+
+def rms_norm(d):
+    x = d.floats(*d.tokens(), d.one_of(*WIDTHS))
+    return partial(jk.rms_norm, eps=0.01), (x, d.maybe(d.weight(x.shape[-1])))
+
+
+def add_rms_norm(d):
+    x, residual = d.floats(2, *d.tokens(), d.one_of(*WIDTHS))
+    function = partial(jk.add_rms_norm, eps=0.01, weight_offset=1.0)
+    return function, (x, residual, d.maybe(d.weight(x.shape[-1])))
+
+
+def swiglu(d):
+    tokens, width, shards = d.tokens(), d.one_of(*WIDTHS), d.integer(1, 3)
+    if d.flag():
+        return jk.swiglu, tuple(d.floats(2, *tokens, width))
+    function = partial(jk.swiglu, gate=d.one_of("first", "second"), shards=shards)
+    return function, (d.floats(*tokens, 2 * shards * width),)
+
+
+def softmax(d):
+    x = d.floats(*d.tokens(), d.one_of(*VOCABULARIES))
+    options = {"scale": d.one_of(0.7, -1.0, 0.0), "causal": x.ndim > 1 and d.flag()}
+    return partial(jk.softmax, **options), (x,)
+
+
+def argmax(d):
+    return jk.argmax, (d.floats(*d.tokens(), d.one_of(*VOCABULARIES)),)
+
+
+def sample(d):
+    """Gives whether each draw is among the top k: at a boundary, two right draws may differ."""
+    tokens, width = d.tokens(), d.one_of(*VOCABULARIES)
+
+    def function(logits, top_k, temperature, top_p, min_p, implementation):
+        options = {"top_k": top_k, "temperature": temperature, "top_p": top_p, "min_p": min_p}
+        ids = jk.sample(jax.random.key(0), logits, **options, implementation=implementation)
+        rank = (logits > jnp.take_along_axis(logits, ids[..., None], -1)).sum(-1)
+        return (ids >= 0) & (ids < width) & ((rank < top_k) | (top_k <= 0))
+
+    fractions = (np.asarray(d.rng.uniform(0, top, tokens), np.float32) for top in (2, 1, 0.1))
+    return function, (d.floats(*tokens, width), d.indices(50, *tokens), *fractions)
+
+
+def _queries_and_keys(d):
+    tokens, (heads, kv_heads), size = d.tokens(), d.heads(), d.one_of(*HEAD_SIZES)
+    return tokens, size, (d.floats(*tokens, heads, size), d.floats(*tokens, kv_heads, size))
+
+
+def rope(d):
+    tokens, size, (q, k) = _queries_and_keys(d)
+    rotation, options = d.rotation(tokens, size)
+    return partial(jk.rope, **options), (q, d.maybe(k), *rotation)
+
+
+def apply_rotary(d):
+    tokens, size, heads = _queries_and_keys(d)
+    return jk.apply_rotary, (*heads, *d.weight(2, *tokens, 2 * d.table(size)[1]))
+
+
+def qk_norm_rope(d):
+    tokens, size, heads = _queries_and_keys(d)
+    rotation, options = d.rotation(tokens, size)
+    residual = d.maybe(tuple(d.floats(*x.shape) for x in heads))
+
+    def function(residual, *args, implementation):
+        more = {"residual": residual, "eps": 0.01, "implementation": implementation}
+        return jk.qk_norm_rope(*args, **options, **more)
+
+    return function, (residual, *heads, *rotation, d.weight(size), d.maybe(d.weight(size)))
+
+
+def _packed(d, op):
+    tokens, size, shards = d.tokens(), d.one_of(*HEAD_SIZES), d.integer(1, 2)
+    heads, kv_heads = (shards * count for count in d.heads())
+    rotation, options = d.rotation(tokens, size)
+
+    def function(qk_norm, *args, **more):
+        options.update(num_heads=heads, shards=shards, eps=0.01)
+        return op(*args, qk_norm=qk_norm, **options, **more)
+
+    qk_norm = d.maybe((d.weight(size), d.weight(size)))
+    args = (qk_norm, d.floats(*tokens, (heads + 2 * kv_heads) * size), *rotation)
+    return function, args, tokens, kv_heads, size
+
+
+def rope_qkv(d):
+    function, args, _, kv_heads, _ = _packed(d, jk.rope_qkv)
+    return partial(function, num_kv_heads=kv_heads), args
+
+
+def rope_qkv_to_cache(d):
+    function, args, tokens, kv_heads, size = _packed(d, jk.rope_qkv_to_cache)
+    page_size = d.one_of(5, 1, 16)
+    return function, (*args, d.cache(7, page_size, kv_heads, size), d.slots(7 * page_size, tokens))
+
+
+def write_kv(d):
+    tokens, heads, size = d.tokens(), d.integer(1, 5), d.one_of(*SIZES)
+    page_size = d.one_of(5, 1, 16)
+    cache, (k, v) = d.cache(7, page_size, heads, size), d.floats(2, *tokens, heads, size)
+    return jk.write_kv, (cache, k, v, d.slots(7 * page_size, tokens))
+
+
+def attention(d):
+    batch, (heads, kv_heads), size = d.one_of((), (2,)), d.heads(), d.one_of(1, *HEAD_SIZES)
+    queries = d.one_of(*SIZES[:-2])
+    keys = d.one_of(*SIZES) if d.flag() else queries
+    options = d.score_options()
+    options["causal"] = options["window"] is not None or d.flag()
+    ids = d.maybe(np.sort(d.indices(3, *batch, keys))) if keys == queries else None
+
+    def function(q, k, v, ids, implementation):
+        return jk.attention(q, k, v, segment_ids=ids, **options, implementation=implementation)
+
+    k, v = d.floats(2, *batch, keys, kv_heads, size)
+    return function, (d.floats(*batch, queries, heads, size), k, v, ids)
+
+
+def paged_attention(d):
+    (heads, kv_heads), size = d.heads(), d.one_of(*HEAD_SIZES, 1)
+    sequences, page_size = d.integer(1, 4), d.one_of(5, 1, 3, 16, 33, 64)
+    max_pages, options = -(-d.one_of(70, 1, 17, 300, 1100) // page_size), d.score_options()
+    tokens = d.maybe(d.one_of(*SIZES[:-4]))
+    starts = tokens and np.sort(np.append(np.int32(0), d.indices(tokens + 1, sequences)))
+
+    def function(q, cache, tables, lengths, starts, slopes, sinks, implementation):
+        more = {"query_starts": starts, "alibi_slopes": slopes, "sinks": sinks, "return_lse": True}
+        more["implementation"] = implementation
+        return jk.paged_attention(q, cache, tables, lengths, **options, **more)
+
+    return function, (
+        d.floats(tokens or sequences, heads, size),
+        d.cache(9, page_size, kv_heads, size),
+        d.indices(9, sequences, max_pages),
+        d.indices(max_pages * page_size + 1, sequences),
+        starts,
+        d.maybe(np.abs(d.weight(heads)) / 8),
+        d.maybe(d.weight(heads)),
+    )
+
+
+def dsv4_q_norm_rope(d):
+    tokens, size = d.tokens(), d.one_of(*HEAD_SIZES, 512)
+    q = d.floats(*tokens, d.integer(1, 9), size)
+    return partial(jk.dsv4.q_norm_rope, eps=0.01), (q, d.indices(11, *tokens), d.table(size)[0])
+
+
+def dsv4_indexer_q(d):
+    tokens, heads = d.tokens(), d.one_of(*SIZES[:-6])
+    q, weights = d.floats(*tokens, heads, 128), d.weight(*tokens, heads)
+    return jk.dsv4.indexer_q, (q, weights, d.indices(11, *tokens), d.table(128)[0])
+
+
+def dsv4_k_norm_rope_store(d):
+    tokens, page_size = d.tokens(), d.one_of(5, 1, 2, 64, 73)
+
+    def function(*args, implementation):
+        cache = jk.dsv4.k_norm_rope_store(*args, implementation=implementation)
+        rows = jk.dsv4.read_cache(cache, np.arange(3 * page_size), jnp.float32)
+        return rows.astype(jnp.float8_e4m3fn)  # which says how far two right answers may differ
+
+    cache, kv = random_dsv4_cache(d.rng, 3, page_size)[0], d.floats(*tokens, 512)
+    rotation = d.indices(11, *tokens), d.weight(11, 64)
+    return function, (cache, kv, d.weight(512), *rotation, d.slots(3 * page_size, tokens))
+
+
+def dsv4_read_cache(d):
+    page_size = d.one_of(5, 1, 2, 64, 73)
+    args = random_dsv4_cache(d.rng, 3, page_size)[0], d.indices(3 * page_size, *d.tokens())
+    return partial(jk.dsv4.read_cache, dtype=jnp.dtype(d.dtype)), args
+
+
+def dsv4_sparse_attention(d):
+    tokens, heads = d.tokens(), d.one_of(3, 1, 8, 17, 65)
+
+    def cache_and_indices():
+        page_size = d.one_of(5, 2, 64)
+        indices = d.indices(3 * page_size, *tokens, d.one_of(*SIZES[:-4]))
+        return random_dsv4_cache(d.rng, 3, page_size)[0], np.where(indices, indices, np.int32(-1))
+
+    def function(q, own, extra, sinks, implementation):
+        options = dict(zip(("extra_cache", "extra_indices"), extra or (), strict=False))
+        options.update(sinks=sinks, return_lse=True, implementation=implementation)
+        return jk.dsv4.sparse_attention(q, *own, **options)
+
+    q, sinks = d.floats(*tokens, heads, 512), d.maybe(d.weight(heads))
+    return function, (q, cache_and_indices(), d.maybe(cache_and_indices()), sinks)
+
+
+def quantize(d):
+    weight = d.floats(d.one_of(*SIZES), 32 * d.integer(1, 9))
+    return partial(jk.quantize, qtype=d.one_of("Q8_0", "Q4_0")), (weight,)
+
+
+def dequantize(d):
+    return partial(jk.dequantize, dtype=jnp.dtype(d.dtype)), (d.quantized(d.one_of(*SIZES)),)
+
+
+def embedding(d):
+    rows = d.one_of(*SIZES)
+    weight = d.weight(rows, d.one_of(*SIZES)) if d.flag() else d.quantized(rows)
+    return partial(jk.embedding, dtype=jnp.dtype(d.dtype)), (weight, d.indices(rows, *d.tokens()))
+
+
+def _linear(d, draw_weight):
+    tokens, activation = (
+        d.one_of((1,), *((n,) for n in SIZES), (), (2, 3)),
+        d.one_of("swiglu", None),
+    )
+    weight = draw_weight(d.one_of(*SIZES) * (2 if activation else 1))
+    rows, width = weight.shape
+    args = d.floats(*tokens, width), weight, d.maybe(d.weight(rows))
+    return partial(jk.linear, activation=activation), args
+
+
+def linear(d):
+    return _linear(d, lambda rows: d.weight(rows, d.one_of(*WIDTHS[:-1])) / 8)
+
+
+def linear_quantised(d):
+    return _linear(d, d.quantized)
+
+
+def linear_fused(d):
+    tokens, gated = d.one_of(17, 1, 2, 16, 32), d.flag()
+    outputs, width = (
+        d.one_of(*SIZES),
+        d.one_of(64, 576, 3136) if tokens > 1 else 8 * d.one_of(*SIZES),
+    )
+    d.dtype = "bfloat16" if tokens > 1 else d.dtype
+    weight = d.floats(outputs * (1 + gated), width) * np.asarray(width**-0.5, jnp.dtype(d.dtype))
+
+    def function(x, weight, norm, residual, implementation):
+        options = {"activation": "swiglu" if gated else None, "implementation": implementation}
+        return jk.linear(x, weight, norm=norm, residual=residual, **options)
+
+    norm, residual = d.floats(width), d.floats(tokens, outputs)
+    return function, (d.floats(tokens, width), weight, d.maybe(norm), d.maybe(residual))
+
+
+# Those whose gradients are checked too, and all.
+SMOOTH = [rms_norm, add_rms_norm, swiglu, softmax, rope, apply_rotary, qk_norm_rope, rope_qkv]
+SMOOTH += [attention, dsv4_q_norm_rope, linear, linear_quantised]
+DRAWS = [*SMOOTH, argmax, sample, rope_qkv_to_cache, write_kv, paged_attention, dsv4_indexer_q]
+DRAWS += [dsv4_k_norm_rope_store, dsv4_read_cache, dsv4_sparse_attention]
+DRAWS += [quantize, dequantize, embedding, linear_fused]
+
+
+def _with_gradients(function, *args):
+    leaves, tree = jax.tree.flatten(args)
+    smooth = {i: x for i, x in enumerate(leaves) if jnp.issubdtype(x.dtype, jnp.floating)}
+    results, pull_back = jax.vjp(
+        lambda new: function(*tree.unflatten([new.get(i, x) for i, x in enumerate(leaves)])), smooth
+    )
+    rng = np.random.default_rng(0)
+    cotangents = jax.tree.map(lambda y: rng.uniform(-1, 1, y.shape).astype(y.dtype), results)
+    return results, pull_back(cotangents)
+
+
+def jitted(draw, function, implementation):
+    function = partial(function, implementation=implementation)
+    return jax.jit(partial(_with_gradients, function) if draw in SMOOTH else function)

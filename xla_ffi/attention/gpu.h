@@ -1,0 +1,99 @@
+// What the attention kernels share on a GPU: their arguments, formats and launchers.
+#pragma once
+
+#include "attention/args.h"
+#include "gpu/index.h"
+#include "gpu/mma.h"
+#include "gpu/reduce.h"
+#include "gpu/vector.h"
+
+namespace jk::gpu {
+
+// The dynamic shared memory that every supported GPU of this warp size gives a block.
+inline constexpr int kPortableSharedBytes = kWarpSize == 32 ? 99 * 1024 : 64 * 1024;
+inline constexpr int kMaxTiledHeadDim = 256;
+
+// The lse of a row that a tiled kernel leaves for FinishRows to compute exactly.
+JK_INLINE float UnfinishedLse() { return Infinity(); }
+
+struct TiledArgs : AttentionArgs {
+  Divisor by_page_size, by_group;
+  bool adjusts_scores;      // by a soft cap, ALiBi or segments
+  bool whole_query_chunks;  // rows of q and out are whole, aligned 16-byte chunks
+  bool whole_key_chunks, whole_value_chunks;
+  bool transposed_values;  // a split cache, whose value chunks run along the tokens
+
+  int value_run_shift;  // log2 of how many such chunks are surely adjacent
+
+  struct Row {
+    int token, head, position;
+    int index;  // into lse, and into the rows of q and out
+  };
+
+  // Rows past the block's end stand for its last one.
+  JK_DEVICE Row Locate(const QueryBlock& block, int row) const {
+    const int packed = block.first_row + Min(row, block.rows - 1);
+    const int query = by_group.Quotient(packed);
+    const int token = block.first_token + query;
+    const int head = block.kv_head * group + packed - query * group;
+    return {token, head, block.first_position + query, token * heads + head};
+  }
+
+  // Prefill's block `index` of `count`. Later rows see more keys, so they come first. The whole
+  // warp must call it.
+  JK_DEVICE QueryBlock FindBlock(unsigned index, unsigned count, int rows) const {
+    const unsigned reversed = count - 1 - index, kv_heads = cache.heads;
+    const int number = reversed / kv_heads;
+    int begun = 0;
+#pragma unroll 1
+    for (int s = Lane(); s < AllSequences(); s += kWarpSize) {
+      begun += FirstBlockNumber(s, rows) <= number;
+    }
+    return NumberedBlock(Max(WarpReduce(begun, Plus{}) - 1, 0), number, reversed % kv_heads, rows);
+  }
+};
+
+// The type that the matrix units take, the cache's type, and the head size rounded up. Fp8 stands
+// for both FP8 formats. They widen exactly to float16, so 16-bit queries of either type meet them
+// in float16.
+template <typename OperandType, typename StoredType, int kPaddedDim>
+struct Format {
+  using Operand = OperandType;
+  using Stored = StoredType;
+  static constexpr int kDim = kPaddedDim;
+  static constexpr bool kFloat32 = std::is_same_v<Operand, float>;
+  static constexpr bool kFp8 = std::is_same_v<Stored, Fp8>;
+  // A 16-bit tile load of FP8 yields two tiles: the even and the odd elements of 32.
+  static constexpr bool kInterleaved = kFp8 && !kFloat32;
+};
+
+template <typename Visitor>
+void VisitHeadDim(int head_dim, Visitor&& visit) {
+  if (head_dim <= 64) return visit(std::integral_constant<int, 64>{});
+  if (head_dim <= 128) return visit(std::integral_constant<int, 128>{});
+  return visit(std::integral_constant<int, kMaxTiledHeadDim>{});
+}
+
+template <typename Visitor>
+void VisitFormat(const AttentionArgs& args, Visitor&& visit) {
+  VisitHeadDim(args.cache.head_dim, [&](auto dim) {
+    VisitFloat(args.dtype, [&](auto activation) {
+      using T = decltype(activation);
+      using Widened = std::conditional_t<std::is_same_v<T, float>, float, Float16>;
+      if (IsFp8(args.cache.dtype)) return visit(Format<Widened, Fp8, decltype(dim)::value>{});
+      return visit(Format<T, T, decltype(dim)::value>{});
+    });
+  });
+}
+
+TiledArgs ForTiles(const AttentionArgs& args);
+
+// Sequences with exactly one query.
+void Decode(const Device& device, const TiledArgs& args);
+// Any sequence. The Hopper kernel returns false if the GPU or the case is not one of its own.
+void Prefill(const Device& device, const TiledArgs& args);
+bool PrefillOnHopper(const Device& device, const TiledArgs& args);
+// Padding, malformed starts and unfinished rows; or, with `every_row`, all of the work.
+void FinishRows(const Device& device, const TiledArgs& args, bool every_row);
+
+}  // namespace jk::gpu

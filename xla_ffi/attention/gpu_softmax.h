@@ -1,0 +1,275 @@
+// The online softmax of 16 rows, on accumulator tiles. Scores are kept in units of log 2.
+#pragma once
+
+#include "attention/gpu.h"
+#include "gpu/shared_matrix.h"
+
+namespace jk::gpu {
+
+inline constexpr float kLog2E = 1.44269504089f, kLn2 = 0.69314718056f;
+
+template <int kTiles, typename Body>
+JK_DEVICE void ForElements(Accumulator (&tiles)[kTiles], Body body) {
+#pragma unroll
+  for (int t = 0; t < kTiles; ++t) {
+#pragma unroll
+    for (int e = 0; e < kLaneElements; ++e) {
+      body(tiles[t].x[e], RowSlot(e), t * kTile + TileColumn(e) - TileColumn(0));
+    }
+  }
+}
+
+// A factor for each of a lane's rows.
+struct RowFactors {
+  float of[kLaneRows];
+
+  JK_DEVICE static RowFactors All(float factor) {
+    RowFactors factors;
+#pragma unroll
+    for (float& x : factors.of) x = factor;
+    return factors;
+  }
+
+  // Multiplies the factors in, which leaves them at 1.
+  template <int kTiles>
+  JK_DEVICE void Spend(Accumulator (&tiles)[kTiles]) {
+    ForElements(tiles, [&](float& x, int r, int) { x *= of[r]; });
+    *this = All(1);
+  }
+};
+
+// What a softmax has summed: `total` is the sum of 2^(score - peak).
+struct Normalizer {
+  float peak, total;
+
+  // Subtracted from scores. A row that has seen nothing must not give -inf - -inf.
+  JK_DEVICE float Base() const { return peak == -Infinity() ? 0 : peak; }
+  JK_DEVICE float Lse() const { return total == 0 ? -Infinity() : (peak + log2f(total)) * kLn2; }
+  JK_DEVICE float Reciprocal(AnyFloats sinks, int head) const {
+    return FastDivide(1, sinks ? total + FastExp2(sinks[head] * kLog2E - peak) : total);
+  }
+};
+
+struct TileSoftmax {
+  Normalizer rows[kLaneRows];  // totals cover this lane's columns only, until Reduce
+  RowFactors decay;
+
+  JK_DEVICE void Reset(bool bad) {
+#pragma unroll
+    for (Normalizer& row : rows) row = {-Infinity(), bad ? NaN() : 0};
+  }
+
+  // Turns scores, which are still to be multiplied by the positive `scale`, into weights. A peak is
+  // raised only when a score passes it by kHeadroom, which is rare after a row's first keys, and
+  // leaves weights well inside float16's range.
+  template <int kTiles>
+  JK_DEVICE void Absorb(Accumulator (&scores)[kTiles], RowFactors scale) {
+    constexpr float kHeadroom = 6, kHugePeak = 1 << 20;
+    RowFactors peak = RowFactors::All(-Infinity());
+    ForElements(scores, [&](float& x, int r, int) { peak.of[r] = fmaxf(peak.of[r], x); });
+    float base[kLaneRows];
+    bool huge = false;
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      const float highest = RowMax(peak.of[r]) * scale.of[r];
+      const bool raised = highest > rows[r].peak + kHeadroom;
+      decay.of[r] = raised ? FastExp2(rows[r].peak - highest) : 1;
+      if (raised) rows[r].peak = highest;
+      base[r] = rows[r].Base();
+      rows[r].total *= decay.of[r];
+      huge |= fabsf(base[r]) > kHugePeak;
+    }
+    // The fused product below is exact and the peak is rounded. Here the gap would overflow.
+    if (Ballot(huge)) scale.Spend(scores);
+    // Added one by one, small weights would be lost in the total of a long context.
+    float sum[kLaneRows] = {};
+    ForElements(scores, [&](float& x, int r, int) {
+      sum[r] += x = FastExp2(fmaf(x, scale.of[r], -base[r]));
+    });
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) rows[r].total += sum[r];
+  }
+
+  // Brings sums weighted before the last Absorb to its peaks.
+  template <int kTiles>
+  JK_DEVICE void Rescale(Accumulator (&sums)[kTiles]) {
+    if (Ballot(decay.of[0] != 1 || decay.of[kLaneRows - 1] != 1)) decay.Spend(sums);
+  }
+
+  JK_DEVICE void Reduce() {
+#pragma unroll
+    for (Normalizer& row : rows) row.total = RowSum(row.total);
+  }
+};
+
+// Applies the soft cap, ALiBi and masks to the scores of the block's rows from `first_row`. If that
+// needs no scale, it is left in `scale` for Absorb, which gets the product for nothing.
+template <bool kExact, int kTiles>
+JK_DEVICE void AdjustScores(const TiledArgs& args, const QueryBlock& block, int first_row,
+                            int first_key, Accumulator (&scores)[kTiles], RowFactors& scale) {
+  const bool masked = block.NeedsMask(first_key, kTiles * kTile);
+  const bool positive = scale.of[0] > 0 && scale.of[kLaneRows - 1] > 0;
+  if (!masked && !args.adjusts_scores && positive) return;
+
+  if (args.softcap > 0 || args.slopes || !positive) scale.Spend(scores);
+  if (args.softcap > 0) {
+    const float cap = args.softcap * kLog2E, inverse = FastDivide(1, cap);
+    ForElements(scores, [&](float& x, int, int) {
+      // The quick form's error is 2e-7 of the cap, whatever x is.
+      x = kExact ? cap * tanhf(x * inverse)
+                 : cap - FastDivide(2 * cap, FastExp2(x * (2 * kLog2E * inverse)) + 1);
+    });
+  }
+  const int key = first_key + TileColumn(0);
+  TiledArgs::Row rows[kLaneRows];
+#pragma unroll
+  for (int r = 0; r < kLaneRows; ++r) rows[r] = args.Locate(block, first_row + TileRow(r));
+  if (args.slopes) {
+    float slope[kLaneRows], distance[kLaneRows];
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      slope[r] = args.slopes[rows[r].head] * kLog2E;
+      distance[r] = key - rows[r].position;
+    }
+    ForElements(scores, [&](float& x, int r, int c) { x += slope[r] * (distance[r] + c); });
+  }
+  if (masked) {
+    int begin[kLaneRows], end[kLaneRows];
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      begin[r] = Max(args.FirstKey(rows[r].position), block.begin) - key;
+      end[r] = Min(args.EndKey(rows[r].position), block.end) - key;
+    }
+    ForElements(scores, [&](float& x, int r, int c) { x = c < end[r] ? x : -Infinity(); });
+    if (first_key < block.clear_begin) {
+      ForElements(scores, [&](float& x, int r, int c) { x = c >= begin[r] ? x : -Infinity(); });
+    }
+  }
+  if (args.segments) {
+    const int32_t* ids = args.segments + block.first_token + key;
+    int own[kLaneRows];
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) own[r] = args.segments[rows[r].token];
+    ForElements(scores, [&](float& x, int r, int c) {
+      if (key + c < block.end && ids[c] != own[r]) x = -Infinity();
+    });
+  }
+}
+
+JK_DEVICE void StoreElement(void* to, DType dtype, int64_t i, float x) {
+  if (dtype == DType::kFloat32) {
+    static_cast<float*>(to)[i] = x;
+  } else {
+    static_cast<uint16_t*>(to)[i] =
+        dtype == DType::kFloat16 ? PackPair<Float16>(x, x) : PackPair<BFloat16>(x, x);
+  }
+}
+
+// Elements `at` to `at + 3` of the output, which must be in whole chunks.
+template <typename F>
+JK_DEVICE void StoreQuad(const TiledArgs& args, int64_t at, const Floats<4>& values) {
+  if (F::kInterleaved && args.dtype == DType::kBFloat16) {
+    Store<4>(static_cast<BFloat16*>(args.out) + at, values);
+  } else {
+    Store<4>(static_cast<typename F::Operand*>(args.out) + at, values);
+  }
+}
+
+// Elements d to d + 3 of an output row, as far as they exist.
+template <typename F>
+JK_DEVICE void StoreOutput(const TiledArgs& args, int index, int d, const Floats<4>& values) {
+  const int count = args.cache.head_dim - d;
+  const int64_t at = int64_t{index} * args.cache.head_dim + d;
+  if (args.whole_query_chunks && count > 0) return StoreQuad<F>(args, at, values);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (i < count) StoreElement(args.out, args.dtype, at + i, values[i]);
+  }
+}
+
+// Calls body(row slot, d, x, y) for each of a lane's pairs of neighbouring output elements in the
+// 32 columns that two tiles hold.
+template <bool kInterleaved, typename Body>
+JK_DEVICE void ForOutputPairs(const Accumulator& first, const Accumulator& second, Body body) {
+#pragma unroll
+  for (int e = 0; e < kLaneElements; e += 2) {
+    const int r = RowSlot(e), c = TileColumn(e);
+    if constexpr (kInterleaved) {
+      body(r, 2 * c, first.x[e], second.x[e]);
+      body(r, 2 * c + 2, first.x[e + 1], second.x[e + 1]);
+    } else {
+      body(r, c, first.x[e], first.x[e + 1]);
+      body(r, c + kTile, second.x[e], second.x[e + 1]);
+    }
+  }
+}
+
+// Shared memory of a warp's own, through which its output is gathered into whole sectors.
+using OutputStage = SharedMatrix<float, kTile, 2 * kTile>;
+
+// Normalises and stores the 16 rows from `first_row`, from column `first_d` on, and their lse.
+template <typename F>
+JK_DEVICE void StoreRows(const TiledArgs& args, const QueryBlock& block, int first_row,
+                         TileSoftmax softmax, Accumulator (&out)[F::kDim / kTile],
+                         OutputStage stage, int first_d = 0) {
+  softmax.Reduce();
+  float factor[kLaneRows], zero[kLaneRows][4] = {};
+  // A weight of 0 times a masked value that is not finite spoils a row. Such rows are redone.
+  ForElements(out, [&](float& x, int r, int c) { zero[r][c / kTile % 4] += 0 * x; });
+#pragma unroll
+  for (int r = 0; r < kLaneRows; ++r) {
+    const Normalizer sums = softmax.rows[r];
+    const TiledArgs::Row row = args.Locate(block, first_row + TileRow(r));
+    const bool spoilt = RowSum(zero[r][0] + zero[r][1] + zero[r][2] + zero[r][3]) != 0 &&
+                        sums.total == sums.total && args.starts;
+    factor[r] = sums.total == 0 ? 0 : sums.Reciprocal(args.sinks, row.head);
+    if (F::kFp8 && sums.total != 0) factor[r] *= args.cache.v.Scale(block.kv_head);
+    if (TileColumn(0) + first_d == 0 && first_row + TileRow(r) < block.rows) {
+      args.lse[row.index] = spoilt ? UnfinishedLse() : sums.Lse();
+    }
+  }
+
+  constexpr int kRowsPerPass = kWarpSize / 8, kPasses = kTile / kRowsPerPass;
+  const int own_row = Lane() / 8, own_column = Lane() % 8 * 4;
+  const int head_dim = args.cache.head_dim;
+  int64_t starts[kPasses];
+#pragma unroll
+  for (int pass = 0; pass < kPasses; ++pass) {
+    const int row = first_row + own_row + pass * kRowsPerPass;
+    starts[pass] = int64_t{args.Locate(block, row).index} * head_dim + first_d + own_column;
+  }
+  const int rows = block.rows - first_row;
+#pragma unroll
+  for (int t = 0; t < F::kDim / kTile; t += 2) {
+    SyncWarp();
+    ForOutputPairs<F::kInterleaved>(out[t], out[t + 1], [&](int r, int d, float x, float y) {
+      Store<2>(stage.At(TileRow(r), d), Floats<2>{{x * factor[r], y * factor[r]}});
+    });
+    SyncWarp();
+    const int columns = head_dim - first_d - t * kTile;
+    if (args.whole_query_chunks) {
+      Floats<4> quads[kPasses];
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        quads[pass] = Load<4>(stage.At(own_row + pass * kRowsPerPass, own_column));
+      }
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        if (own_row + pass * kRowsPerPass < rows && own_column < columns) {
+          StoreQuad<F>(args, starts[pass] + t * kTile, quads[pass]);
+        }
+      }
+    } else {
+#pragma unroll 1
+      for (int i = Lane(); i < Min(rows, kTile) * 2 * kTile; i += kWarpSize) {
+        const int row = i / (2 * kTile), d = i % (2 * kTile);
+        const int64_t start =
+            int64_t{args.Locate(block, first_row + row).index} * head_dim + first_d;
+        if (d < columns)
+          StoreElement(args.out, args.dtype, start + t * kTile + d, *stage.At(row, d));
+      }
+    }
+  }
+}
+
+}  // namespace jk::gpu
