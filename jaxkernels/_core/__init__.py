@@ -2,7 +2,19 @@
 
 from jaxkernels._core import versions  # noqa: F401  # First: the rest may not import on an old JAX.
 from jaxkernels._core.checks import Checker, public
-from jaxkernels._core.op import Backward, Op
+from jaxkernels._core.description import Backward
+from jaxkernels._core.integers import renumber_labels, saturate_indices
+from jaxkernels._core.op import Op
 from jaxkernels._core.signature import Implementation, Shaped, like
 
-__all__ = ["Backward", "Checker", "Implementation", "Op", "Shaped", "like", "public"]
+__all__ = [
+    "Backward",
+    "Checker",
+    "Implementation",
+    "Op",
+    "Shaped",
+    "like",
+    "public",
+    "renumber_labels",
+    "saturate_indices",
+]

@@ -13,30 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from jaxkernels._core import integers
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
 FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
-_INT32 = np.iinfo(np.int32)
 _LARGEST = float(np.finfo(np.float32).max)
 _PLAIN = frozenset((bool, int, float, str, type(None)))
-
-
-def _without_wrapping(value: Any) -> Any:
-    """With x64 off, JAX would wrap a large NumPy index into range, and refuse a Python one."""
-    kind = type(value)
-    if kind is int:
-        return min(max(value, _INT32.min), _INT32.max)
-    if kind in (np.ndarray, np.int64, np.uint64) and value.dtype in (np.int64, np.uint64):
-        return value.clip(_INT32.min if value.dtype == np.int64 else 0, _INT32.max).astype(np.int32)
-    return value
-
-
-def _relabelled(value: Any) -> Any:
-    """Labels are only compared, so 64-bit NumPy ones are numbered afresh instead of clipped."""
-    if isinstance(value, np.ndarray) and value.dtype in (np.int64, np.uint64):
-        return np.unique(value, return_inverse=True)[1].reshape(value.shape).astype(np.int32)
-    return value
 
 
 def kind_of(value: Any) -> str:
@@ -72,15 +56,18 @@ def public(
         op = function.__name__
         jitted = jax.jit(function, static_argnames=sorted(options), inline=True)
 
-        prepare: dict[str, Callable[[Any], Any]] = dict.fromkeys(labels, _relabelled)
+        prepare: dict[str, Callable[[Any], Any]] = dict.fromkeys(labels, integers.renumber_labels)
         prepare |= {name: functools.partial(_hashable, op, name) for name in options}
+
+        def prepared(name: str, value: Any) -> Any:
+            return prepare.get(name, integers.saturate_indices)(value)
 
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-            named = {name: prepare.get(name, _without_wrapping)(v) for name, v in kwargs.items()}
+            named = {name: prepared(name, value) for name, value in kwargs.items()}
             if "implementation" in named:
                 Checker(op).implementation(named["implementation"])
-            return jitted(*map(_without_wrapping, args), **named)
+            return jitted(*map(prepared, parameters, args), *args[len(parameters) :], **named)
 
         return wrapper
 
@@ -150,26 +137,19 @@ class Checker:
         self.shape(name, array, (width,))
         return array
 
-    def _integers(self, name: str, value: Any) -> jax.Array:
-        array = self.array(name, value)
-        if not jnp.issubdtype(array.dtype, jnp.integer):
-            self.fail(name, "be integers", array.dtype, TypeError)
-        return array
-
     def indices(self, name: str, value: Any) -> jax.Array:
         """Integers as int32. One that does not fit stays out of range."""
-        array = self._integers(name, value)
-        limits = jnp.iinfo(array.dtype)
-        if limits.max > _INT32.max:
-            array = jnp.clip(array, max(limits.min, _INT32.min), _INT32.max)
-        return array.astype(jnp.int32)
+        array = self.array(name, integers.saturate_indices(value))
+        if not jnp.issubdtype(array.dtype, jnp.integer):
+            self.fail(name, "be integers", array.dtype, TypeError)
+        return integers.saturated(array)
 
     def labels(self, name: str, value: Any) -> jax.Array:
-        """Integers as int32, equal along the last axis exactly where they were."""
-        array = self._integers(name, value)
-        if array.dtype.itemsize == 8 and array.ndim:  # Each becomes its rank in its row.
-            return jnp.sum(array[..., :, None] > array[..., None, :], axis=-1, dtype=jnp.int32)
-        return array.astype(jnp.int32)
+        """Integers or booleans as int32, equal along the last axis exactly where they were."""
+        array = self.array(name, integers.renumber_labels(value))
+        if not jnp.isdtype(array.dtype, ("integral", "bool")):
+            self.fail(name, "be integers or booleans", array.dtype, TypeError)
+        return integers.ranks(array) if array.dtype.itemsize == 8 else array.astype(jnp.int32)
 
     def broadcast(self, name: str, array: jax.Array, shape: Sequence[int]) -> jax.Array:
         fits = array.ndim <= len(shape) and all(

@@ -16,6 +16,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
+from jaxkernels._core.dispatch import dispatch
 from jaxkernels._core.invocation import Invocation
 from jaxkernels._core.sharding import explicit
 
@@ -129,7 +130,7 @@ class _Linearized:
         for (name, _), cotangent in zip(self.outputs, cotangents, strict=True):
             if not (_is_zero(cotangent) and f"{name}_grad" in backward.optional):
                 arguments[f"{name}_grad"] = ad.instantiate_zeros(cotangent)
-        packed = backward.op(**arguments, implementation=implementation)
+        packed = dispatch(backward.op, arguments, implementation)
         results = packed if len(backward.op.results) > 1 else [packed]
         named = dict(zip(backward.op.results, results, strict=True))
         return [named[backward.gradients[name]] for name in self.wrt]

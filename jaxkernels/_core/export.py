@@ -3,7 +3,7 @@
 import jax
 
 from jaxkernels._core.backends import TARGET_PREFIX
-from jaxkernels._core.invocation import OPS
+from jaxkernels._core.description import OPS
 from jaxkernels._core.sharding import auto
 
 

@@ -4,16 +4,12 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
+from jaxkernels._core.description import OPS, Description
 from jaxkernels._core.signature import Axes, AxesRule, Implementation, Shaped, Signature
-
-if TYPE_CHECKING:
-    from jaxkernels._core.op import Op
-
-OPS: dict[str, "Op"] = {}
 
 
 @contextlib.contextmanager
@@ -34,7 +30,7 @@ class Invocation:
 
     @staticmethod
     def split(
-        op: "Op", arguments: Mapping[str, Any], implementation: Implementation
+        op: Description, arguments: Mapping[str, Any], implementation: Implementation
     ) -> tuple["Invocation", list[Any]]:
         present = tuple(name for name in op.operands if arguments.get(name) is not None)
         options = tuple(sorted(item for item in arguments.items() if item[0] not in op.operands))
@@ -42,7 +38,7 @@ class Invocation:
         return call, [arguments[name] for name in present]
 
     @property
-    def op(self) -> "Op":
+    def op(self) -> Description:
         return OPS[self.op_name]
 
     def using(self, implementation: Implementation) -> "Invocation":

@@ -15,7 +15,7 @@ import pytest
 
 import jaxkernels as jk
 from jaxkernels._core import backends, lowering, versions
-from jaxkernels._core.invocation import OPS
+from jaxkernels._core.description import OPS
 from tests.support import assert_same_bits, normal
 
 ROOT = Path(__file__).parents[2]

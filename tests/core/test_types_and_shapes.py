@@ -134,8 +134,9 @@ def test_a_wrong_type_is_an_error_that_names_the_op_and_the_type(case, rng):
     args = case.arguments(rng, TOKENS)
     for i, array in enumerate(args):
         if isinstance(array, np.ndarray):
-            wrong = (*args[:i], array.astype(bool), *args[i + 1 :])
-            with pytest.raises(TypeError, match=r"^[\w.]+: \S+ must .*, got bool"):
+            dtype = "float32" if (case.name, i) == ("attention", 3) else "bool"  # as labels may be
+            wrong = (*args[:i], array.astype(dtype), *args[i + 1 :])
+            with pytest.raises(TypeError, match=rf"^[\w.]+: \S+ must .*, got {dtype}"):
                 jax.eval_shape(case.function, *wrong)
 
 

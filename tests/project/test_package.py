@@ -1,6 +1,7 @@
 """The import order, and the public names."""
 
 import ast
+import graphlib
 import inspect
 import subprocess
 import sys
@@ -41,6 +42,28 @@ def test_imports_run_one_way():
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         allowed = {own}.union(*LAYERS[: LAYER[own]], NEIGHBOURS.get(own, ()))
         assert set(imported_parts(path)) <= allowed, path
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def imported_modules(path, modules):
+    """Those imported inside functions or only for type checking count too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in modules else node.module for name in names)
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    modules = {module_name(path): path for path in PACKAGE.rglob("*.py")}
+    graph = {name: set(imported_modules(path, modules)) for name, path in modules.items()}
+    assert "jaxkernels._core.op" in graph["jaxkernels._core"]
+    graphlib.TopologicalSorter(graph).prepare()  # Its error lists the cycle.
 
 
 def test_only_one_module_uses_jaxs_internals():

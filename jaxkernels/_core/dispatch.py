@@ -1,0 +1,28 @@
+"""Sends a call to an op's primitive, or straight to its reference."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxkernels._core.description import Description
+from jaxkernels._core.invocation import Invocation
+from jaxkernels._core.sharding import explicit
+from jaxkernels._core.signature import Implementation
+
+
+def dispatch(op: Description, arguments: Mapping[str, Any], implementation: Implementation) -> Any:
+    call, arrays = Invocation.split(op, arguments, implementation)
+    values = *arrays, *call.results(arrays).values()
+    double = any(value.dtype in (np.float64, np.complex128) for value in values)
+    if double and implementation == "native":
+        raise TypeError(f"{op.name}: the native kernels take no float64")
+    arrays = explicit.unify(call, arrays)
+    # An op without derivatives stays a primitive, so that differentiating it raises.
+    if not double and implementation != "reference":
+        results = op.primitive.bind(*arrays, call=call)
+    elif op.no_derivative:
+        results = op.primitive.bind(*arrays, call=call.using("reference"))
+    else:
+        results = explicit.reference(call, *arrays)
+    return call.pack(arrays, results)
