@@ -33,6 +33,48 @@ _PRE_TOKENIZERS = {
     **dict.fromkeys(_QWEN, _words(r"\p{N}")),
 }
 
+# Files name one end token and leave out the others, so llama.cpp knows them by their text.
+_END_TEXTS = {
+    *("<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<eos>", "[EOS]"),
+    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "<|return|>", "<|call|>"),
+    *("<end_of_turn>", "<turn|>", "<end_of_utterance>", "<EOT>", "_<EOT>", "[EOT]"),
+    *("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<|fim_repo|>", "<|repo_name|>", "<fim-repo>"),
+    *("<reponame>", "<|file_sep|>"),
+}
+
+
+def end_tokens(settings: Settings) -> tuple[int, ...]:
+    """The ids that end a reply: those that the file names, then those with a known text."""
+    roles = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+    named = [index for role in roles for index in settings.ids(f"{_KEY}{role}_token_id")]
+    tokens, kinds = _vocabulary(settings) if _KEY + "tokens" in settings.values else ([], [])
+    known = {
+        token: index
+        for index, token in enumerate(tokens)
+        # To Qwen and Gemma, </s> is a piece of HTML.
+        if token in _END_TEXTS or (token == "</s>" and kinds[index] == TokenType.CONTROL)
+    }
+    if "<|return|>" in known and "<|call|>" in known:
+        known.pop("<|end|>", None)  # In gpt-oss's format, it ends only one part of a reply.
+    return tuple(dict.fromkeys([*named, *known.values()]))
+
+
+def _vocabulary(settings: Settings) -> tuple[list[str], list[int]]:
+    """Each token's text and type."""
+    tokens = settings.get(_KEY + "tokens", list)
+    if not tokens or type(tokens[0]) is not str:
+        raise ValueError(f"{settings.origin}: {_KEY}tokens must hold strings")
+    return tokens, _for_each_token(settings, "token_type", len(tokens), TokenType.NORMAL)
+
+
+def _for_each_token(settings: Settings, key: str, count: int, default: Any) -> list[Any]:
+    values = settings.get(_KEY + key, list, [default] * count)
+    if len(values) != count or type(values[0]) is str:
+        raise ValueError(
+            f"{settings.origin}: {_KEY}{key} must hold a number for each of {count} tokens"
+        )
+    return values
+
 
 def read(path: Path) -> tuple[dict[str, Any], str | None, dict[str, str]]:
     """The arguments of `Tokenizer`."""
@@ -43,11 +85,7 @@ def read(path: Path) -> tuple[dict[str, Any], str | None, dict[str, str]]:
             f"{path}: its tokenizer ({_KEY}model = {model!r}, pre = {pre!r}) is not supported; "
             "use the original model's hub id or folder for the tokenizer (--tokenizer)"
         )
-    tokens = settings.get(_KEY + "tokens", list)
-    kinds = settings.get(_KEY + "token_type", list, [TokenType.NORMAL] * len(tokens))
-    if len(kinds) != len(tokens):
-        raise ValueError(f"{path}: {len(tokens)} tokens, but {len(kinds)} token types")
-
+    tokens, kinds = _vocabulary(settings)
     special_ids = {}
     for name, key in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("pad", "padding")):
         index = settings.get(f"{_KEY}{key}_token_id", int, None)
