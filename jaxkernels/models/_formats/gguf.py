@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkernels as jk
-from jaxkernels.models._config import ARCHITECTURES, Config, Settings
+from jaxkernels.models._config import ARCHITECTURES, Config
 from jaxkernels.models._formats import gguf_file
 from jaxkernels.models._formats import source as _source
 from jaxkernels.models._formats.checkpoint import Checkpoint, Tensor, match_tensors
 from jaxkernels.models._formats.gguf_file import StoredTensor
+from jaxkernels.models._formats.settings import Settings
 
 _DENSE = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
 

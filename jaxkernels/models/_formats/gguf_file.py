@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
-from jaxkernels.models._config import Settings
+from jaxkernels.models._formats.settings import Settings
 from jaxkernels.models._formats.source import first_line, read_start
 
 # Limits, which the manual states. The largest real headers have about 2,000 tensors, and 1.3

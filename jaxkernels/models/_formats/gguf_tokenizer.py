@@ -5,8 +5,8 @@ from typing import Any
 
 from gguf import TokenType
 
-from jaxkernels.models._config import Settings
 from jaxkernels.models._formats import gguf_file
+from jaxkernels.models._formats.settings import Settings
 
 _KEY = "tokenizer.ggml."
 

@@ -13,8 +13,8 @@ import jinja2.ext
 import jinja2.sandbox
 import tokenizers
 
-from jaxkernels.models._config import Settings
 from jaxkernels.models._formats import source as _source
+from jaxkernels.models._formats.settings import Settings
 
 _FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),

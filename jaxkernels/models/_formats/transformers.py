@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from jaxkernels.models._config import Settings
 from jaxkernels.models._formats import source as _source
 from jaxkernels.models._formats.checkpoint import Checkpoint, Tensor, match_tensors
+from jaxkernels.models._formats.settings import Settings
 from jaxkernels.models._formats.transformers_config import read_config
 
 _DTYPES = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}

@@ -5,8 +5,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from jaxkernels.models._config import ARCHITECTURES, Config, Settings
+from jaxkernels.models._config import ARCHITECTURES, Config
 from jaxkernels.models._formats import source as _source
+from jaxkernels.models._formats.settings import Settings
 
 # Settings that would change the result, and the values at which they do not.
 _FIXED: dict[str, tuple[Any, ...]] = {
