@@ -18,13 +18,14 @@ from jaxkernels.ops.rope.rope_qkv import rope_qkv, rope_qkv_to_cache
 from jaxkernels.ops.rope.rope_table import rope_table
 from jaxkernels.ops.sample import sample
 from jaxkernels.ops.softmax import softmax
-from jaxkernels.ops.swiglu import swiglu
+from jaxkernels.ops.swiglu import SwiGLU, geglu, swiglu
 
 __version__ = "0.1.0"
 
 __all__ = [
     "KVCache",
     "QuantizedTensor",
+    "SwiGLU",
     "add_rms_norm",
     "apply_rotary",
     "argmax",
@@ -33,6 +34,7 @@ __all__ = [
     "dsv4",
     "embedding",
     "export_checks",
+    "geglu",
     "linear",
     "paged_attention",
     "qk_norm_rope",

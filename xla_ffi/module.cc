@@ -27,8 +27,11 @@ const char* BestInstructionSet() {
 JK_DEFINE_MODULE(JK_MODULE, module) {
   nb::list ops;
   for (const auto& entry : jk::Handlers()) ops.append(entry.first.c_str());
+  nb::dict constants;
+  for (const auto& [name, value] : jk::Constants()) constants[name.c_str()] = value;
   const auto [major, minor] = jk::XlaFfiVersion();
   module.attr("ops") = ops;
+  module.attr("constants") = constants;
   module.attr("handler") = nb::capsule(jk::XlaEntryPoint());
   module.attr("ffi_version") = nb::make_tuple(major, minor);
   module.attr("best_instruction_set") = BestInstructionSet();

@@ -18,6 +18,9 @@ TARGET_PREFIX = "jaxkernels_"
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
 PLATFORMS = tuple(_XLA_PLATFORMS)
+# Sizes that kernels fix, from their JK_CONSTANT lines. Every back end has the same, and with none
+# loaded this is empty: read it only in an op's `scratch` and `lower`.
+CONSTANTS: dict[str, int] = {}
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,7 @@ def _load(name: str) -> Backend:
     if module.ffi_version > _jaxlib_ffi_version():
         problem = f"built for a newer jaxlib than {jaxlib.__version__}"
         return Backend(name, False, f"{problem}: upgrade jaxlib, or reinstall jaxkernels")
+    CONSTANTS.update(module.constants)
     for op in module.ops:
         jax.ffi.register_ffi_target(TARGET_PREFIX + op, module.handler, _XLA_PLATFORMS[name])
     return Backend(name, True, detail, frozenset(module.ops))

@@ -35,7 +35,7 @@ class Description:
     """An op's operands, results and functions.
 
     Every function below takes operands and options by keyword, with None for an absent operand.
-    Options are None, bools, ints, floats, strings, or tuples of ints or strings. The reference
+    Options are None, bools, ints, floats, strings, or tuples of numbers or strings. The reference
     returns all of `results` in order, with None for those absent, or the only one bare.
     """
 

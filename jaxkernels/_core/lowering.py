@@ -18,8 +18,10 @@ from jaxkernels._core.sharding import auto, explicit
 
 def _attribute(value: Any) -> Any:
     if isinstance(value, tuple):
-        is_text = any(isinstance(item, str) for item in value)
-        return " ".join(value) if is_text else np.array(value, np.int64)
+        kinds = set(map(type, value))
+        if str in kinds:
+            return " ".join(value)
+        return np.array(value, np.float32 if float in kinds else np.int64)
     return {bool: np.bool_, int: np.int64, float: np.float32, str: str}[type(value)](value)
 
 

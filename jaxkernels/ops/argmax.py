@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkernels._core import Checker, Implementation, Op, Shaped, like, public
+from jaxkernels._core import CONSTANTS, Checker, Implementation, Op, Shaped, like, public
 from jaxkernels.reference import argmax as reference
 
 
@@ -15,10 +15,11 @@ def _scratch(backend: str, x: Shaped) -> Any:
     """The best value and its place in each piece of a wide row."""
     rows, width = math.prod(x.shape[:-1]), x.shape[-1]
     shortest, enough = (65536, 64) if backend == "cpu" else (1024, 4096)
-    pieces = min(width // shortest, enough // rows, 256)
+    pieces = min(width // shortest, enough // rows, CONSTANTS["argmax_max_pieces"])
     if pieces < 2 or width <= 16384:  # Then a second launch costs more than it saves.
         return {}
-    return {"partials": jax.ShapeDtypeStruct((rows, pieces, 2), jnp.uint32)}
+    shape = (rows, pieces, CONSTANTS["argmax_rank_words"])
+    return {"partials": jax.ShapeDtypeStruct(shape, jnp.uint32)}
 
 
 _ARGMAX = Op(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.core import max_dim, min_dim
 from jax.typing import ArrayLike
 
-from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, like, public
+from jaxkernels._core import CONSTANTS, Backward, Checker, Implementation, Op, Shaped, like, public
 from jaxkernels.reference import rms_norm as reference
 from jaxkernels.reference.precision import gradients, widen
 
@@ -31,9 +31,9 @@ def _backward_scratch(backend: str, y_grad: Shaped, wrt: tuple[str, ...], **_: A
     *tokens, width = y_grad.shape
     if backend == "cpu":
         parts = min_dim(max_dim(math.prod(tokens) // 8, 1), 64)
-    else:  # One for each row of threads that the GPU runs at once; a warp may hold 64 short rows.
+    else:  # One for each row of threads that the GPU runs at once, and at least those of one warp.
         parts = min_dim(math.prod(tokens), min(2**22 // width, 8192))
-        parts = max_dim(parts, 64 if width <= 1024 else 1)
+        parts = max_dim(parts, -(-CONSTANTS["rms_norm_warp_columns"] // width))
     return (
         {"partials": jax.ShapeDtypeStruct((parts, width), jnp.float32)} if "weight" in wrt else {}
     )
@@ -62,7 +62,7 @@ def _backward(name: str, saved: str) -> Op:
 
 _RMS_NORM = Op(
     "rms_norm",
-    operands={"x": _ROWS, "weight": "_"},
+    operands={"x": _ROWS, "weight": "_", "residual": _ROWS},
     results={"y": _ROWS},
     shapes=lambda x, **_: {"y": x},
     reference=reference.rms_norm,
@@ -90,23 +90,27 @@ def norm_options(check: Checker, eps: float, weight_offset: float) -> dict[str, 
     }
 
 
-@public()
+@public(traced=("residual",))
 def rms_norm(
     x: ArrayLike,
     weight: ArrayLike | None = None,
     *,
     eps: float = 1e-6,
     weight_offset: float = 0.0,
+    residual: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """`x / sqrt(mean(x²) + eps) · (weight + weight_offset)` over the last axis.
 
     Without a weight there is no scaling. Gemma has `weight_offset=1`.
+
+    `residual`, of the shape and type of `x`, is added to the result before it is rounded.
     """
     check = Checker("rms_norm")
     x = check.floats("x", x, min_rank=1)
     return _RMS_NORM(
         x=x,
+        residual=None if residual is None else check.matching("residual", residual, x),
         weight=check.weight("weight", weight, x.shape[-1]),
         implementation=implementation,
         **norm_options(check, eps, weight_offset),

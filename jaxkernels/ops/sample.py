@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkernels._core import Checker, Implementation, Op, Shaped, like, public
+from jaxkernels._core import CONSTANTS, Checker, Implementation, Op, Shaped, like, public
 from jaxkernels.ops.argmax import argmax, choices
 from jaxkernels.reference import sample as reference
 
@@ -18,11 +18,13 @@ _OPTIONS = {"temperature": (1, math.inf), "top_k": (0, math.inf), "top_p": (1, 1
 
 
 def _scratch(backend: str, logits: Shaped, **_: Any) -> Any:
-    """On a GPU, a wide row's histograms, then room to list some of its tokens at 8 bytes each."""
+    """On a GPU, a wide row's histograms, then room to list some of its tokens."""
     rows, width = math.prod(logits.shape[:-1]), logits.shape[-1]
     if backend == "cpu" or width <= 4096:
         return {}
-    return {"scratch": jax.ShapeDtypeStruct((rows, 20480 + 8 * (width // 16)), jnp.uint8)}
+    listed = 128 + width // 16
+    size = CONSTANTS["sample_workspace_bytes"] + listed * CONSTANTS["sample_listed_bytes"]
+    return {"scratch": jax.ShapeDtypeStruct((rows, size), jnp.uint8)}
 
 
 _SAMPLE = Op(

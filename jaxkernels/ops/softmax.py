@@ -7,18 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, public
+from jaxkernels._core import CONSTANTS, Backward, Checker, Implementation, Op, Shaped, public
 from jaxkernels.reference import softmax as reference
 from jaxkernels.reference.precision import gradients
 
 _ROWS = "... _"
-_PIECE = 4096  # kSoftmaxPiece
 
 
 def _scratch(backend: str, x: Shaped, **_: Any) -> Any:
-    """Three numbers about each piece of a wide row."""
-    pieces = -(-x.shape[-1] // _PIECE)
-    shape = (math.prod(x.shape[:-1]), pieces, 3)
+    """The maximum and the sums of each piece of a wide row."""
+    pieces = -(-x.shape[-1] // CONSTANTS["softmax_piece"])
+    shape = (math.prod(x.shape[:-1]), pieces, CONSTANTS["softmax_sums_floats"])
     return {"partials": jax.ShapeDtypeStruct(shape, jnp.float32)} if pieces > 1 else {}
 
 

@@ -1,5 +1,7 @@
-"""The gated SiLU activation."""
+"""The gated activations: SwiGLU, with its options, and GeGLU."""
 
+import dataclasses
+import math
 from functools import partial
 from typing import Any, Literal
 
@@ -9,8 +11,44 @@ from jax.typing import ArrayLike
 from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, like, public
 from jaxkernels.reference import swiglu as reference
 from jaxkernels.reference.precision import gradients
+from jaxkernels.reference.swiglu import Coefficients
 
 _ROWS = "... F"
+# GELU's tanh form is g · (1 + tanh z) / 2 = g · sigmoid(2z), with z = √(2/π) · (g + 0.044715 g³).
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_NAMED = {
+    "swiglu": (1.0, 0.0, math.inf, 0.0),
+    "geglu": (_GELU_SLOPE, 0.044715 * _GELU_SLOPE, math.inf, 0.0),
+}
+
+
+def _swiglu_coefficients(check: Checker, limit: Any, alpha: Any, up_offset: Any) -> Coefficients:
+    limit = math.inf if limit is None else check.number("limit", limit, minimum=0)
+    return check.number("alpha", alpha), 0.0, limit, check.number("up_offset", up_offset)
+
+
+@dataclasses.dataclass(frozen=True)
+class SwiGLU:
+    """`swiglu` with these options, for wherever there is an `activation=`."""
+
+    limit: float | None = None
+    alpha: float = 1.0
+    up_offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        _swiglu_coefficients(Checker("SwiGLU"), self.limit, self.alpha, self.up_offset)
+
+
+Activation = Literal["swiglu", "geglu"] | SwiGLU
+
+
+def coefficients(check: Checker, activation: Activation) -> Coefficients:
+    """Checks an `activation=`, and gives it as the option that references and kernels take."""
+    if isinstance(activation, SwiGLU):
+        return _swiglu_coefficients(check, activation.limit, activation.alpha, activation.up_offset)
+    known = isinstance(activation, str) and activation in _NAMED
+    check.that(known, "activation", "be one of 'swiglu', 'geglu' or a SwiGLU", repr(activation))
+    return _NAMED[activation]
 
 
 def _shapes(x: Shaped, up: Shaped | None, **_: Any) -> Any:
@@ -28,40 +66,31 @@ def _backward_reference(
     return jax.tree.map(lambda grad: grad.astype(x.dtype), grads)
 
 
-_BACKWARD = Op(
-    "swiglu_backward",
-    operands={"x": _ROWS, "up": _ROWS, "y_grad": _ROWS},
-    results={"x_grad": _ROWS, "up_grad": _ROWS},
-    shapes=lambda x, up, **_: {"x_grad": x, "up_grad": up},
-    reference=_backward_reference,
-    factor_sizes=_factor_sizes,
-)
+def _op(name: str) -> Op:
+    backward = Op(
+        f"{name}_backward",
+        operands={"x": _ROWS, "up": _ROWS, "y_grad": _ROWS},
+        results={"x_grad": _ROWS, "up_grad": _ROWS},
+        shapes=lambda x, up, **_: {"x_grad": x, "up_grad": up},
+        reference=_backward_reference,
+        factor_sizes=_factor_sizes,
+    )
+    return Op(
+        name,
+        operands={"x": _ROWS, "up": _ROWS},
+        results={"y": _ROWS},
+        shapes=_shapes,
+        reference=reference.swiglu,
+        factor_sizes=_factor_sizes,
+        backward=Backward(backward, {"x": "x_grad", "up": "up_grad"}),
+    )
 
-_SWIGLU = Op(
-    "swiglu",
-    operands={"x": _ROWS, "up": _ROWS},
-    results={"y": _ROWS},
-    shapes=_shapes,
-    reference=reference.swiglu,
-    factor_sizes=_factor_sizes,
-    backward=Backward(_BACKWARD, {"x": "x_grad", "up": "up_grad"}),
-)
+
+_SWIGLU, _GEGLU = _op("swiglu"), _op("geglu")
 
 
-@public()
-def swiglu(
-    x: ArrayLike,
-    up: ArrayLike | None = None,
-    *,
-    gate: Literal["first", "second"] = "first",
-    shards: int = 1,
-    implementation: Implementation = None,
-) -> jax.Array:
-    """`silu(gate half) · other half`, from `[..., 2F]` to `[..., F]`; with `up`, `silu(x) · up`.
-
-    With `shards=n` the last axis is `n` pairs of halves in a row, so that devices can split it.
-    """
-    check = Checker("swiglu")
+def _halves(check: Checker, x: Any, up: Any, gate: str, shards: int) -> dict[str, Any]:
+    """The operands, and the options that say where the halves lie."""
     x = check.floats("x", x, min_rank=1)
     check.choice("gate", gate, ("first", "second"))
     halves = 2 * check.integer("shards", shards)
@@ -71,5 +100,60 @@ def swiglu(
     else:
         up = check.matching("up", up, x)
         check.that(gate == "first", "gate", "be 'first' when up is given", repr(gate))
-    width = max(x.shape[-1] // halves, 1)
-    return _SWIGLU(x=x, up=up, gate=gate, width=width, implementation=implementation)
+    return {"x": x, "up": up, "gate": gate, "width": max(x.shape[-1] // halves, 1)}
+
+
+def gated(
+    x: jax.Array, activation: Coefficients, shards: int, implementation: Implementation
+) -> jax.Array:
+    """The activation of packed halves, gate first, for an op that has checked `activation=`."""
+    op = _GEGLU if activation == _NAMED["geglu"] else _SWIGLU
+    halves = _halves(Checker(op.name), x, None, "first", shards)
+    return op(**halves, activation=activation, implementation=implementation)
+
+
+@public(static=("activation",))
+def activate(
+    x: jax.Array, activation: Activation, *, shards: int = 1, implementation: Implementation = None
+) -> jax.Array:
+    """What `linear(activation=)` does with a product, for one that was made some other way."""
+    return gated(x, coefficients(Checker("linear"), activation), shards, implementation)
+
+
+@public()
+def swiglu(
+    x: ArrayLike,
+    up: ArrayLike | None = None,
+    *,
+    gate: Literal["first", "second"] = "first",
+    shards: int = 1,
+    limit: float | None = None,
+    alpha: float = 1.0,
+    up_offset: float = 0.0,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`silu(gate half) · other half`, from `[..., 2F]` to `[..., F]`; with `up`, `silu(x) · up`.
+
+    With `shards=n` the last axis is `n` pairs of halves in a row, so that devices can split it.
+
+    In full it is `g · sigmoid(alpha · g) · (clip(up, ±limit) + up_offset)`, with
+    `g = min(gate, limit)`. gpt-oss has `limit=7, alpha=1.702, up_offset=1`.
+    """
+    check = Checker("swiglu")
+    halves = _halves(check, x, up, gate, shards)
+    activation = _swiglu_coefficients(check, limit, alpha, up_offset)
+    return _SWIGLU(**halves, activation=activation, implementation=implementation)
+
+
+@public()
+def geglu(
+    x: ArrayLike,
+    up: ArrayLike | None = None,
+    *,
+    gate: Literal["first", "second"] = "first",
+    shards: int = 1,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """`swiglu` with the tanh form of GELU in place of SiLU, as in Gemma."""
+    halves = _halves(Checker("geglu"), x, up, gate, shards)
+    return _GEGLU(**halves, activation=_NAMED["geglu"], implementation=implementation)

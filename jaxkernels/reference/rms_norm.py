@@ -6,12 +6,18 @@ import jax.numpy as jnp
 from jaxkernels.reference.precision import round_to, widen
 
 
-def rms_norm(x: jax.Array, weight: jax.Array | None, eps: float, weight_offset: float) -> jax.Array:
+def rms_norm(
+    x: jax.Array,
+    weight: jax.Array | None,
+    eps: float,
+    weight_offset: float,
+    residual: jax.Array | None = None,
+) -> jax.Array:
     wide = widen(x)
     y = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
     if weight is not None:
         y *= jnp.expand_dims(weight.astype(y.dtype) + weight_offset, range(x.ndim - 1))
-    return y.astype(x.dtype)
+    return (y if residual is None else y + widen(residual)).astype(x.dtype)
 
 
 def add(x: jax.Array, residual: jax.Array) -> jax.Array:

@@ -86,7 +86,8 @@ inline int Multiprocessors() { return 16; }
 inline int MaxSharedBytes() { return (kWarpSize == 64 ? 64 : 227) * 1024; }
 
 template <typename Kernel>
-int ResidentBlocks(Kernel, int, size_t = 0) {
+int ResidentBlocks(Kernel, int, size_t shared_bytes = 0) {
+  Require(shared_bytes <= size_t(MaxSharedBytes()), "too much shared memory");
   return 2 * Multiprocessors();
 }
 

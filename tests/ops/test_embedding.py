@@ -39,6 +39,20 @@ def test_types(dtype, implementation, rng):
     np.testing.assert_array_equal(f64(actual), f64(rows_or_nan(values, IDS).astype(actual.dtype)))
 
 
+@pytest.mark.parametrize("implementation", ["native", "reference"])
+def test_a_scale_multiplies_rows_and_their_gradient(implementation, rng):
+    weight, values = random_weight(rng, "Q4_1", (6, 96))
+
+    def look_up(weight, dtype):
+        return jk.embedding(weight, IDS, dtype, scale=2.7, implementation=implementation)
+
+    assert_rows_close(look_up(weight, "float16"), 2.7 * rows_or_nan(values, IDS), "float16")
+    rows, pull_back = jax.vjp(lambda dense: look_up(dense, "float32"), np.float32(values))
+    assert_rows_close(rows, 2.7 * rows_or_nan(values, IDS), "float32")
+    uses = np.array([1, 0, 0, 2, 0, 1])[:, None] * np.ones(96)
+    assert_rows_close(pull_back(np.ones_like(rows))[0], 2.7 * uses, "float32")
+
+
 def test_no_id_is_valid_in_an_empty_table(rng):
     for weight in (np.zeros((0, 32), np.float32), random_weight(rng, "Q8_0", (1, 32))[0][:0]):
         assert np.isnan(jk.embedding(weight, np.array([0, 2**32]))).all()

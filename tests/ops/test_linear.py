@@ -10,7 +10,6 @@ from jax.sharding import PartitionSpec as P
 import jaxkernels as jk
 from jaxkernels.arrays.block_formats import FORMATS
 from jaxkernels.ops.linear import linear as linear_module
-from tests import emulator
 from tests.support import (
     assert_rows_close,
     collectives,
@@ -19,6 +18,7 @@ from tests.support import (
     f64,
     kernels,
     normal,
+    oracle,
 )
 from tests.support.quantized import (
     every_qtype,
@@ -119,30 +119,32 @@ def test_swiglu_activation(qtype, tokens, shards, rng):
     assert_rows_close(actual, gate / (1 + np.exp(-gate)) * up, "bfloat16")
 
 
-def fused_oracle(x, values, bias, norm, gated, residual):
-    x = f64(x)
-    if norm is not None:
-        x = x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + 0.25) * f64(norm)
+ACTIVATIONS = {"swiglu": "swiglu", "geglu": "geglu", "clipped": jk.SwiGLU(1.5, 1.702, 1.0)}
+
+
+def fused_oracle(x, values, bias, norm, activation, residual, norm_offset=0.0):
+    x = f64(x) if norm is None else oracle.rms_norm(x, norm, 0.25, norm_offset)
     y = x @ f64(values).T + (0 if bias is None else f64(bias))
-    if gated:
-        gate, up = np.split(y, 2, axis=-1)
-        y = gate / (1 + np.exp(-gate)) * up
+    if activation:
+        y = oracle.activate(*np.split(y, 2, axis=-1), activation)
     return y + (0 if residual is None else f64(residual))
 
 
 def check_fused(rng, weight, values, tokens, dtype, fusion, norm_dtype=None):
-    (rows, width), gated = values.shape, "swiglu" in fusion
+    activation = next((ACTIVATIONS[word] for word in fusion.split() if word in ACTIVATIONS), None)
+    (rows, width), gated = values.shape, activation is not None
     x, bias = normal(rng, (tokens, width), dtype), normal(rng, (rows,)) / 4
     norm = normal(rng, (width,), norm_dtype or dtype) if "norm" in fusion else None
     residual = normal(rng, (tokens, rows // (1 + gated)), dtype) if "residual" in fusion else None
+    offset = 0.7 if "offset" in fusion else 0.0
 
     def fused(x, weight, bias, norm, residual):
-        options = {"eps": 0.25, "activation": "swiglu" if gated else None}
+        options = {"eps": 0.25, "norm_offset": offset, "activation": activation}
         return jk.linear(x, weight, bias, norm=norm, residual=residual, **options)
 
     compiled = compile_for(fused, x, weight, bias, norm, residual)
     actual = compiled(x, weight, bias, norm, residual)
-    expected = fused_oracle(x, values, bias, norm, gated, residual)
+    expected = fused_oracle(x, values, bias, norm, activation, residual, offset)
     # The norm and the two halves are rounded on the way, and SwiGLU multiplies two errors.
     if isinstance(weight, jk.QuantizedTensor):
         assert np.linalg.norm(f64(actual) - expected) <= 1e-2 * (1 + gated) * np.linalg.norm(
@@ -192,6 +194,43 @@ def test_fusion_in_any_type_and_size(dtype, tokens, fusion, norm_dtype, rng):
     check_fused(rng, weight, weight, tokens, dtype, fusion, norm_dtype)
 
 
+@pytest.mark.parametrize("fusion", ["norm offset geglu", "norm offset clipped"])
+@pytest.mark.parametrize(("qtype", "tokens"), [(None, 1), (None, 19), (None, 40), ("Q8_0", 1)])
+def test_other_activations_and_a_norm_offset(qtype, tokens, fusion, rng):
+    weight = values = (normal(rng, (530, 320)) / 18).astype(jnp.bfloat16)
+    if qtype:
+        weight = jk.quantize(weight, qtype)
+        values = f64(jk.dequantize(weight))
+    called = check_fused(rng, weight, values, tokens, "bfloat16", fusion)
+    assert (called == {"linear_fused": 1}) == (tokens <= 32)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_the_gradient_of_a_fused_call_saves_no_dequantised_weight(tokens, rng):
+    weight, values = random_weight(rng, "Q4_0", (128, 256))
+    x, norm = normal(rng, (tokens, 1, 256)), normal(rng, (256,))
+
+    def layer(matrix, x, norm, **options):
+        options |= {"norm": norm, "norm_offset": 1.0, "activation": "geglu"}
+        return jax.vmap(lambda x: jk.linear(x, matrix, **options))(x)
+
+    y, pull_back = jax.vjp(functools.partial(layer, weight), x, norm)
+    assert max(saved.nbytes for saved in jax.tree.leaves(pull_back)) <= weight.nbytes
+    dense = functools.partial(layer, np.float32(values), implementation="reference")
+    for actual, expected in zip(pull_back(y), jax.vjp(dense, x, norm)[1](y), strict=True):
+        assert np.linalg.norm(actual - expected) <= 2e-2 * np.linalg.norm(expected)
+
+
+@every_kernel
+def test_outlier_channels_without_int8(tokens, rng):
+    x, dense = normal(rng, (tokens, 1184), "bfloat16"), normal(rng, (75, 1184))
+    x[:, ::128], dense[:, ::128] = 1e3, 0
+    weight, residual = jk.quantize(dense, "Q4_0"), normal(rng, (tokens, 75), "bfloat16")
+    expected = f64(x) @ f64(jk.dequantize(weight)).T + f64(residual)
+    actual = jk.linear(x, weight, residual=residual, allow_int8=False, implementation="native")
+    assert_batch_close(actual, expected, "bfloat16")
+
+
 def test_a_fused_call_maps_and_differentiates(rng):
     def fused(x, weight, norm, residual):
         hidden = jk.linear(x, weight, norm=norm, activation="swiglu")
@@ -218,7 +257,7 @@ def test_fusion_exports_for_any_number_of_tokens(rng):
     layer = jax.jit(lambda x: jk.linear(x, weight, norm=norm, eps=0.25, residual=x))
     any_tokens = jax.ShapeDtypeStruct(jax.export.symbolic_shape("tokens, 64"), x.dtype)
     exported = jax.export.export(layer, disabled_checks=jk.export_checks())(any_tokens)
-    assert_rows_close(exported.call(x), fused_oracle(x, weight, None, norm, False, x), x.dtype)
+    assert_rows_close(exported.call(x), fused_oracle(x, weight, None, norm, None, x), x.dtype)
 
 
 @pytest.mark.parametrize("tokens", [1, 20])
@@ -303,8 +342,6 @@ def abstract_weight(qtype, shape):
 @pytest.mark.parametrize("qtype", [None, "Q4_0"])
 @pytest.mark.parametrize("tokens", [1, 16])
 def test_the_weight_is_not_converted(qtype, tokens):
-    if emulator.LANES and qtype is None and tokens > 1:
-        pytest.skip("the emulator has XLA's CPU product in place of a GPU's GEMM")
     x = jax.ShapeDtypeStruct((tokens, 1024), jnp.bfloat16)
     logits = functools.partial(jk.linear, out_dtype=jnp.float32)
     compiled = compile_for(logits, x, abstract_weight(qtype, (2**16, 1024)))
@@ -350,6 +387,7 @@ def test_split_input_rounds_once(axis_type):
         ({"activation": "swiglu"}, ValueError, "weight must have rows divisible by"),
         ({"shards": 2}, ValueError, "shards must be 1"),
         ({"norm": np.zeros(3, np.float32)}, ValueError, r"norm must have shape \(8,\)"),
+        ({"norm_offset": 1.0}, ValueError, "norm_offset must be 0 without a norm"),
         ({"eps": -1.0}, ValueError, "eps must be at least 0"),
         ({"residual": np.zeros(3, np.float32)}, ValueError, r"residual must have shape \(2, 3\)"),
         ({"residual": np.zeros((2, 3), np.float16)}, TypeError, "residual must"),

@@ -47,6 +47,14 @@ def test_forward(shape, dtype, rng):
 
 
 @every_dtype
+@pytest.mark.parametrize("shape", [(3, 2, 37), (140, 1000), (2, 8200)], ids=str)
+def test_a_residual_is_added_after_the_norm(shape, dtype, rng):
+    (x, residual), weight = normal(rng, (2, *shape), dtype), normal(rng, shape[-1])
+    expected = oracle.rms_norm(x, weight, **OPTIONS) + f64(residual)
+    assert_rows_close(jk.rms_norm(x, weight, residual=residual, **OPTIONS), expected, dtype)
+
+
+@every_dtype
 @pytest.mark.parametrize("shape", [*SHAPES, (1500, 24)], ids=str)
 def test_backward(shape, dtype, rng):
     x, residual, y_grad, total_grad = normal(rng, (4, *shape), dtype)

@@ -22,7 +22,7 @@ namespace {
 
 class Runner {
  public:
-  // Gives the runner's ops.
+  // Takes over the runner's constants, and gives its ops.
   std::vector<std::string> Start() {
     int to[2], from[2];
     log_ = std::tmpfile();
@@ -41,6 +41,10 @@ class Runner {
     wire = {fdopen(from[0], "r"), fdopen(to[1], "w")};
     std::vector<std::string> ops(wire.Get<size_t>());
     for (std::string& op : ops) op = wire.GetText();
+    for (size_t left = wire.Get<size_t>(); left > 0; --left) {
+      const std::string name = wire.GetText();
+      Constants()[name] = wire.Get<int64_t>();
+    }
     return ops;
   }
 
@@ -106,6 +110,7 @@ class Forwarder {
     if (ask == Ask::kInt) return Reply(call_.Int(name));
     if (ask == Ask::kIntAt) return Reply(call_.IntAt(name, wire_.Get<size_t>()));
     if (ask == Ask::kFloat) return Reply(call_.Float(name));
+    if (ask == Ask::kFloatAt) return Reply(call_.FloatAt(name, wire_.Get<size_t>()));
     if (ask == Ask::kFlag) return Reply(call_.Flag(name));
     const std::string_view text = call_.Text(name);
     wire_.PutText("");

@@ -42,6 +42,9 @@ class RemoteCall final : public Call {
   float Float(std::string_view name) const override {
     return Query(Ask::kFloat, name).Get<float>();
   }
+  float FloatAt(std::string_view name, size_t index) const override {
+    return Query(Ask::kFloatAt, name, index).Get<float>();
+  }
   bool Flag(std::string_view name) const override { return Query(Ask::kFlag, name).Get<bool>(); }
   std::string_view Text(std::string_view name) const override {
     return texts_.emplace_back(Query(Ask::kText, name).GetText());
@@ -62,7 +65,7 @@ class RemoteCall final : public Call {
   static const Wire& Query(Ask ask, std::string_view name, size_t index = 0) {
     wire.Put(ask);
     wire.PutText(name);
-    if (ask == Ask::kIntAt) wire.Put(index);
+    if (ask == Ask::kIntAt || ask == Ask::kFloatAt) wire.Put(index);
     const std::string error = wire.GetText();
     Require(error.empty(), error.c_str());
     return wire;
@@ -115,6 +118,8 @@ int main() {
   try {
     wire.Put(jk::Handlers().size());
     for (const auto& entry : jk::Handlers()) wire.PutText(entry.first);
+    wire.Put(jk::Constants().size());
+    for (const auto& [name, value] : jk::Constants()) wire.PutText(name), wire.Put(value);
     while (true) Serve(wire.GetText());
   } catch (Closed) {
     return 0;

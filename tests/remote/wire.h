@@ -1,7 +1,7 @@
 // The pipes between the proxy and the runner. Both ends are little-endian and 64-bit.
 //
-// The runner starts by listing its ops. For each call the proxy sends the op's name, and then
-// answers the runner's questions about the call until it hears one of the last three.
+// The runner starts by listing its ops and constants. For each call the proxy sends the op's name,
+// and then answers the runner's questions about the call until it hears one of the last three.
 #pragma once
 
 #include <cstdint>
@@ -11,7 +11,20 @@
 
 namespace jk::remote {
 
-enum class Ask { kIn, kOut, kHas, kInt, kIntAt, kFloat, kFlag, kText, kDone, kInvalid, kFailed };
+enum class Ask {
+  kIn,
+  kOut,
+  kHas,
+  kInt,
+  kIntAt,
+  kFloat,
+  kFloatAt,
+  kFlag,
+  kText,
+  kDone,
+  kInvalid,
+  kFailed
+};
 
 // Not a std::exception, so that no handler mistakes it for its own.
 struct Closed {};

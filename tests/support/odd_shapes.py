@@ -101,7 +101,11 @@ class Draw:
 
 def rms_norm(d):
     x = d.floats(*d.tokens(), d.one_of(*WIDTHS))
-    return partial(jk.rms_norm, eps=0.01), (x, d.maybe(d.weight(x.shape[-1])))
+
+    def function(x, weight, residual, implementation):
+        return jk.rms_norm(x, weight, eps=0.01, residual=residual, implementation=implementation)
+
+    return function, (x, d.maybe(d.weight(x.shape[-1])), d.maybe(d.floats(*x.shape)))
 
 
 def add_rms_norm(d):
@@ -110,12 +114,21 @@ def add_rms_norm(d):
     return function, (x, residual, d.maybe(d.weight(x.shape[-1])))
 
 
-def swiglu(d):
+def _gated(d, op):
     tokens, width, shards = d.tokens(), d.one_of(*WIDTHS), d.integer(1, 3)
     if d.flag():
-        return jk.swiglu, tuple(d.floats(2, *tokens, width))
-    function = partial(jk.swiglu, gate=d.one_of("first", "second"), shards=shards)
+        return op, tuple(d.floats(2, *tokens, width))
+    function = partial(op, gate=d.one_of("first", "second"), shards=shards)
     return function, (d.floats(*tokens, 2 * shards * width),)
+
+
+def swiglu(d):
+    options = d.maybe({"limit": 1.3, "alpha": 1.702, "up_offset": 1.0}) or {}
+    return _gated(d, partial(jk.swiglu, **options))
+
+
+def geglu(d):
+    return _gated(d, jk.geglu)
 
 
 def softmax(d):
@@ -300,18 +313,19 @@ def dequantize(d):
 def embedding(d):
     rows = d.one_of(*SIZES)
     weight = d.weight(rows, d.one_of(*SIZES)) if d.flag() else d.quantized(rows)
-    return partial(jk.embedding, dtype=jnp.dtype(d.dtype)), (weight, d.indices(rows, *d.tokens()))
+    function = partial(jk.embedding, dtype=jnp.dtype(d.dtype), scale=d.one_of(2.5, 1.0))
+    return function, (weight, d.indices(rows, *d.tokens()))
 
 
-def _linear(d, draw_weight):
+def _linear(d, draw_weight, **options):
     tokens, activation = (
         d.one_of((1,), *((n,) for n in SIZES), (), (2, 3)),
-        d.one_of("swiglu", None),
+        d.one_of("swiglu", None, "geglu"),
     )
     weight = draw_weight(d.one_of(*SIZES) * (2 if activation else 1))
     rows, width = weight.shape
     args = d.floats(*tokens, width), weight, d.maybe(d.weight(rows))
-    return partial(jk.linear, activation=activation), args
+    return partial(jk.linear, activation=activation, **options), args
 
 
 def linear(d):
@@ -319,11 +333,12 @@ def linear(d):
 
 
 def linear_quantised(d):
-    return _linear(d, d.quantized)
+    return _linear(d, d.quantized, allow_int8=not d.flag())
 
 
 def linear_fused(d):
-    tokens, gated = d.one_of(17, 1, 2, 16, 32), d.flag()
+    tokens, gated, offset = d.one_of(17, 1, 2, 16, 32), d.flag(), d.one_of(1.0, 0.0)
+    activation = d.one_of("geglu", "swiglu", jk.SwiGLU(1.3, 1.702, 1.0)) if gated else None
     outputs, width = (
         d.one_of(*SIZES),
         d.one_of(64, 576, 3136) if tokens > 1 else 8 * d.one_of(*SIZES),
@@ -332,7 +347,8 @@ def linear_fused(d):
     weight = d.floats(outputs * (1 + gated), width) * np.asarray(width**-0.5, jnp.dtype(d.dtype))
 
     def function(x, weight, norm, residual, implementation):
-        options = {"activation": "swiglu" if gated else None, "implementation": implementation}
+        options = {"activation": activation, "implementation": implementation}
+        options["norm_offset"] = 0.0 if norm is None else offset
         return jk.linear(x, weight, norm=norm, residual=residual, **options)
 
     norm, residual = d.floats(width), d.floats(tokens, outputs)
@@ -341,7 +357,7 @@ def linear_fused(d):
 
 # Those whose gradients are checked too, and all.
 SMOOTH = [rms_norm, add_rms_norm, swiglu, softmax, rope, apply_rotary, qk_norm_rope, rope_qkv]
-SMOOTH += [attention, dsv4_q_norm_rope, linear, linear_quantised]
+SMOOTH += [geglu, attention, dsv4_q_norm_rope, linear, linear_quantised]
 DRAWS = [*SMOOTH, argmax, sample, rope_qkv_to_cache, write_kv, paged_attention, dsv4_indexer_q]
 DRAWS += [dsv4_k_norm_rope_store, dsv4_read_cache, dsv4_sparse_attention]
 DRAWS += [quantize, dequantize, embedding, linear_fused]

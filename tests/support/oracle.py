@@ -1,4 +1,4 @@
-"""The norms and rotations in float64 NumPy, written from their definitions, pair by pair."""
+"""The norms, activations and rotations in float64 NumPy, written from their definitions."""
 
 import numpy as np
 
@@ -17,6 +17,18 @@ def rms_norm_grads(y_grad, x, weight=None, eps=1e-6, weight_offset=0.0):
     square = np.mean(x**2, -1, keepdims=True) + eps
     x_grad = g * square**-0.5 - x * np.mean(g * x, -1, keepdims=True) * square**-1.5
     return x_grad, (y_grad * x * square**-0.5).reshape(-1, x.shape[-1]).sum(0)
+
+
+def activate(gate, up, activation):
+    """Of float64 or complex128. `activation` is as `linear` takes it."""
+    if activation == "geglu":
+        return gate * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) / 2 * up
+    if activation == "swiglu":
+        return gate * (1 + np.tanh(gate / 2)) / 2 * up
+    limit = np.inf if activation.limit is None else activation.limit
+    gate = np.where(gate.real > limit, limit, gate)
+    up = np.where(abs(up.real) > limit, np.copysign(limit, up.real), up)
+    return gate * (1 + np.tanh(activation.alpha * gate / 2)) / 2 * (up + activation.up_offset)
 
 
 def rounded_sum(x, residual):

@@ -63,4 +63,9 @@ std::map<std::string, Handler, std::less<>>& Handlers() {
   return handlers;
 }
 
+std::map<std::string, int64_t>& Constants() {
+  static std::map<std::string, int64_t> constants;
+  return constants;
+}
+
 }  // namespace jk

@@ -52,6 +52,7 @@ class Call {
   virtual int64_t Int(std::string_view name) const = 0;
   virtual int64_t IntAt(std::string_view name, size_t index) const = 0;
   virtual float Float(std::string_view name) const = 0;
+  virtual float FloatAt(std::string_view name, size_t index) const = 0;
   virtual bool Flag(std::string_view name) const = 0;
   virtual std::string_view Text(std::string_view name) const = 0;
 
@@ -66,6 +67,9 @@ using Handler = void (*)(const Call&);
 // Op name to handler, filled by JK_HANDLER as the module loads.
 std::map<std::string, Handler, std::less<>>& Handlers();
 
+// Sizes that kernels fix and Python needs, filled by JK_CONSTANT. Every back end has the same.
+std::map<std::string, int64_t>& Constants();
+
 // The one XLA FFI entry point, and the version of the headers that it was built with.
 void* XlaEntryPoint();
 std::pair<int, int> XlaFfiVersion();
@@ -77,3 +81,7 @@ std::pair<int, int> XlaFfiVersion();
   static void Handle_##op(const ::jk::Call& call);                                       \
   static const bool registered_##op = ::jk::Handlers().emplace(#op, Handle_##op).second; \
   static void Handle_##op(const ::jk::Call& call)
+
+// JK_CONSTANT(softmax_piece, kSoftmaxPiece); gives Python CONSTANTS["softmax_piece"].
+#define JK_CONSTANT(name, value) \
+  static const bool published_##name = ::jk::Constants().emplace(#name, value).second

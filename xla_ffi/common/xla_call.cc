@@ -85,11 +85,12 @@ class XlaCall final : public Call {
   bool Has(std::string_view name) const override { return options_.contains(name); }
   int64_t Int(std::string_view name) const override { return Get<int64_t>(name); }
   int64_t IntAt(std::string_view name, size_t index) const override {
-    const auto values = Get<ffi::Span<const int64_t>>(name);
-    Require(index < values.size(), "an option has too few values");
-    return values[index];
+    return At<int64_t>(name, index);
   }
   float Float(std::string_view name) const override { return Get<float>(name); }
+  float FloatAt(std::string_view name, size_t index) const override {
+    return At<float>(name, index);
+  }
   bool Flag(std::string_view name) const override { return Get<bool>(name); }
   std::string_view Text(std::string_view name) const override {
     return Get<std::string_view>(name);
@@ -99,6 +100,13 @@ class XlaCall final : public Call {
   template <typename T>
   T Get(std::string_view name) const {
     return Unwrap(options_.get<T>(name), name);
+  }
+
+  template <typename T>
+  T At(std::string_view name, size_t index) const {
+    const auto values = Get<ffi::Span<const T>>(name);
+    Require(index < values.size(), "an option has too few values");
+    return values[index];
   }
 
   ffi::RemainingArgs operands_;

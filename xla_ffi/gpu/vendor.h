@@ -15,7 +15,7 @@
 //   AdmitNextKernel()              lets such a kernel start, once every block has called this
 //   Multiprocessors(), MaxSharedBytes()
 //   ResidentBlocks(kernel, threads, shared_bytes)
-//                                  how many blocks the whole GPU runs at once
+//                                  how many blocks the whole GPU runs at once; throws if none fits
 //   JK_GRID_CONSTANT               marks a const kernel argument that is indexed at run time
 //
 // Kernels may also use __global__, __device__, __shared__, __launch_bounds__, __syncthreads,

@@ -99,21 +99,32 @@ inline int Attribute(cudaDeviceAttr attribute) {
 inline int Multiprocessors() { return Attribute(cudaDevAttrMultiProcessorCount); }
 inline int MaxSharedBytes() { return Attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin); }
 
+// A block gets 48 KB unasked. The limit is the kernel's, for all threads of the host, so it is only
+// ever set to its maximum: no call then depends on those before it, or undoes another's.
+template <typename Kernel>
+void AllowSharedBytes(Kernel kernel, size_t shared_bytes) {
+  if (shared_bytes == 0) return;
+  cudaFuncAttributes compiled;
+  Check(cudaFuncGetAttributes(&compiled, kernel));
+  if (shared_bytes <= size_t(compiled.maxDynamicSharedSizeBytes)) return;
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             MaxSharedBytes() - compiled.sharedSizeBytes));
+}
+
 template <typename Kernel>
 int ResidentBlocks(Kernel kernel, int threads, size_t shared_bytes = 0) {
+  AllowSharedBytes(kernel, shared_bytes);
   int blocks;
   Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, shared_bytes));
-  return Max(blocks, 1) * Multiprocessors();
+  Require(blocks > 0, "this GPU has too little shared memory or too few registers for the kernel");
+  return blocks * Multiprocessors();
 }
 
 template <typename... Params, typename... Args>
 void LaunchWith(cudaLaunchAttribute* attributes, unsigned count, void (*kernel)(Params...),
                 LaunchShape shape, const Device& device, const Args&... args) {
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
-  if (shape.shared_bytes > 32 * 1024) {  // Static and dynamic together get 48 KB unasked.
-    Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               shape.shared_bytes));
-  }
+  AllowSharedBytes(kernel, shape.shared_bytes);
   const cudaLaunchConfig_t config{shape.grid,         shape.block,
                                   shape.shared_bytes, static_cast<cudaStream_t>(device.stream),
                                   attributes,         count};

@@ -114,7 +114,8 @@ int ResidentBlocks(Kernel kernel, int threads, size_t shared_bytes = 0) {
   int blocks;
   Check(hipOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, reinterpret_cast<const void*>(kernel),
                                                      threads, shared_bytes));
-  return Max(blocks, 1) * Multiprocessors();
+  Require(blocks > 0, "this GPU has too little shared memory or too few registers for the kernel");
+  return blocks * Multiprocessors();
 }
 
 template <typename... Params, typename... Args>
@@ -123,9 +124,14 @@ void Launch(void (*kernel)(Params...), LaunchShape shape, const Device& device,
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
   // AMD counts a grid in threads, with 32 bits.
   Require(uint64_t{shape.grid.x} * shape.block.x <= UINT32_MAX, "too much work for one launch");
-  const auto stream = static_cast<hipStream_t>(device.stream);
-  kernel<<<shape.grid, shape.block, shape.shared_bytes, stream>>>(args...);
-  Check(hipGetLastError());
+  // This form returns the launch's own status. From ROCm 7 on, the thread's last error may be that
+  // of any earlier call, such as an allocation that XLA went on to retry.
+  const auto launch = [&](Params... params) {
+    void* pointers[] = {&params..., nullptr};
+    return hipLaunchKernel(reinterpret_cast<const void*>(kernel), shape.grid, shape.block, pointers,
+                           shape.shared_bytes, static_cast<hipStream_t>(device.stream));
+  };
+  Check(launch(args...));
 }
 
 }  // namespace jk::gpu

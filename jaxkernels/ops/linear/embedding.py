@@ -13,6 +13,7 @@ from jaxkernels.arrays.block_formats import Planes
 from jaxkernels.ops.linear import weights
 from jaxkernels.ops.linear.weights import Weight
 from jaxkernels.reference.linear.embedding import sum_rows, take_rows, where_rows
+from jaxkernels.reference.precision import widen
 
 # Devices may split the rows, as for a tied output head, only if the call has `row_ids`: 0, 1, 2...
 # Each device then finds its first row there, and gives zeros for the ids that others hold.
@@ -50,11 +51,15 @@ def _on_own_rows(
     return where_rows(_has_row(ids, row_ids.size), look_up(ids=ids, **arguments), 0)
 
 
-def _take(ids: jax.Array, dtype: str, **weight: Any) -> jax.Array:
+def _scaled(rows: jax.Array, scale: float | None) -> jax.Array:
+    return rows if scale is None else widen(rows) * scale
+
+
+def _take(ids: jax.Array, dtype: str, scale: float | None, **weight: Any) -> jax.Array:
     if weight["qtype"] is None:
-        return take_rows(weight["weight"], ids).astype(dtype)
+        return _scaled(take_rows(weight["weight"], ids), scale).astype(dtype)
     planes = jax.tree.map(lambda p: take_rows(p, ids), {n: weight[n] for n in Planes._fields})
-    rows = weights.as_dense(dtype, **(weight | planes))
+    rows = _scaled(weights.as_dense(jnp.float32, **(weight | planes)), scale).astype(dtype)
     return where_rows(_has_row(ids, weight["codes"].shape[0]), rows, jnp.nan)
 
 
@@ -65,9 +70,14 @@ def _lower(backend: str, **arguments: Any) -> jax.Array:
 
 
 def _weight_grad(
-    weight: jax.Array, ids: jax.Array, row_ids: jax.Array | None, y_grad: jax.Array, **_: Any
+    weight: jax.Array,
+    ids: jax.Array,
+    row_ids: jax.Array | None,
+    y_grad: jax.Array,
+    scale: float | None,
+    **_: Any,
 ) -> jax.Array:
-    return sum_rows(weight, ids if row_ids is None else ids - row_ids[0], y_grad)
+    return sum_rows(weight, ids if row_ids is None else ids - row_ids[0], _scaled(y_grad, scale))
 
 
 _BACKWARD = Op(
@@ -96,11 +106,14 @@ def embedding(
     ids: ArrayLike,
     dtype: DTypeLike | None = None,
     *,
+    scale: float = 1.0,
     implementation: Implementation = None,
 ) -> jax.Array:
     """The rows `ids` of an [out, in] weight, as [..., in]. An id out of range gives NaN.
 
     `dtype` defaults to a dense weight's own type, and to float32 for a quantised one.
+
+    `scale` multiplies the rows before they are rounded to `dtype`. Gemma has `sqrt(in)`.
     """
     check = Checker("embedding")
     arguments = weights.weight_arguments(check, weight)
@@ -115,6 +128,7 @@ def embedding(
         ids=ids,
         row_ids=jnp.arange(count, dtype=jnp.int32) if split_rows else None,
         split_rows=split_rows,
+        scale=None if check.number("scale", scale) == 1 else float(scale),
         dtype="float32" if name == "float64" and dense is None else name,
         implementation=implementation,
         **arguments,

@@ -1,19 +1,19 @@
 """The product of activations with a dense or quantised weight."""
 
 import math
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, public
+from jaxkernels._core import CONSTANTS, Backward, Checker, Implementation, Op, Shaped, public
 from jaxkernels.ops.linear import weights
 from jaxkernels.ops.linear.dequantize import dequantize_slab
 from jaxkernels.ops.linear.weights import Weight, as_dense, weight_axes, weight_shape
 from jaxkernels.ops.rms_norm import rms_norm
-from jaxkernels.ops.swiglu import swiglu
+from jaxkernels.ops.swiglu import Activation, coefficients, gated
 from jaxkernels.reference import rms_norm as norm_reference
 from jaxkernels.reference import swiglu as swiglu_reference
 from jaxkernels.reference.linear import linear as reference
@@ -21,7 +21,8 @@ from jaxkernels.reference.precision import round_to, widen
 
 # On a GPU, more tokens than this go faster through XLA's GEMM, a dequantised slab at a time.
 _MAX_GPU_TOKENS = 128
-_MAX_MATVEC_WIDTH = 2**15  # of quantised weights, on a GPU
+_MAX_PLAIN_TOKENS = 16  # the same for a dense weight, if nothing else shares the kernel
+_MAX_GPU_INT8_WIDTH = 2**15  # so that a token fits in the shared memory of any GPU
 _MIN_SLAB_VALUES, _MAX_SLAB_VALUES = 2**24, 2**27
 
 
@@ -36,7 +37,8 @@ def _round_up(size: int, step: int) -> int:
 def _slabs(backend: str, tokens: int, rows: int, width: int) -> Iterator[tuple[int, int]]:
     """Ranges of rows to dequantise at once. On a GPU, joining the slabs' products costs a pass over
     the result, so more tokens get larger slabs."""
-    values = _MIN_SLAB_VALUES if backend == "cpu" else max(_MIN_SLAB_VALUES, tokens * 2**15)
+    grows = backend != "cpu" and not jax.export.is_symbolic_dim(tokens)
+    values = max(_MIN_SLAB_VALUES, tokens * 2**15) if grows else _MIN_SLAB_VALUES
     count = -(-rows * width // min(values, _MAX_SLAB_VALUES))
     step = _round_up(-(-rows // count), 128)
     return ((start, min(start + step, rows)) for start in range(0, rows, step))
@@ -63,28 +65,48 @@ def _reference(
     return reference.linear(x, matrix, bias, _bias_share(x, width), dtype)
 
 
-def _scratch(backend: str, x: Shaped, qtype: str | None, **_: Any) -> Any:
+def _rounds_to_int8(backend: str, x: Shaped, int8: bool | None, **_: Any) -> bool | None:
+    """`int8` says whether the caller allows it, and is None for a dense weight."""
+    return int8 and (backend == "cpu" or (_tokens(x) == 1 and x.shape[-1] <= _MAX_GPU_INT8_WIDTH))
+
+
+def _scratch(backend: str, x: Shaped, qtype: str | None, int8: bool | None, **_: Any) -> Any:
     """Room for x as the kernel reads it, in whole tiles: float32, int8 with scales, or bfloat16."""
     tokens, width = _tokens(x), x.shape[-1]
     if backend == "cpu":
-        size = (tokens + 11) * _round_up(width, 32) // 2 * (8 if qtype is None else 3)
-    elif qtype and (tokens > 1 or width > _MAX_MATVEC_WIDTH):
-        size = _round_up(tokens, 32) * _round_up(width, 128) * 2
+        run = CONSTANTS["linear_run"]
+        runs = (tokens + CONSTANTS["linear_cpu_tile_tokens"] - 1) * -(-width // run)
+        size = runs * (CONSTANTS["linear_cpu_int8_run_bytes"] if int8 else 4 * run)
+    elif qtype and not int8:
+        tokens = _round_up(tokens, CONSTANTS["linear_gpu_tile_tokens"])
+        size = 2 * tokens * _round_up(width, CONSTANTS["linear_gpu_tile_columns"])
     else:
         return {}
-    return {"scratch": jax.ShapeDtypeStruct((size + 64,), jnp.uint8)}
+    size += CONSTANTS["linear_scratch_alignment"]
+    return {"scratch": jax.ShapeDtypeStruct((size,), jnp.uint8)}
+
+
+def _dense_tokens(x: Shaped, weight: Shaped) -> int:
+    """The most tokens for which a GPU has a kernel that is worth running on this dense weight."""
+    rows, width = weight.shape
+    if not x.dtype == weight.dtype == jnp.bfloat16 or width % 64:
+        return 0 if width % 8 else 1
+    return 32 if rows * width <= 2**24 else 16
+
+
+def _suits_gpu_kernel(x: Shaped, dense: Shaped | None) -> bool:
+    """For one token, XLA may convert a whole dense weight to the result's type. For a few, its GEMM
+    would end a fused call."""
+    most = _MAX_GPU_TOKENS if dense is None else min(_dense_tokens(x, dense), _MAX_PLAIN_TOKENS)
+    return not jax.export.is_symbolic_dim(_tokens(x)) and _tokens(x) <= most
 
 
 def _lower(backend: str, **arguments: Any) -> jax.Array:
-    x, shape = arguments["x"], weight_shape(**arguments)
-    if x.size == 0 or 0 in shape:
+    x, dense = arguments["x"], arguments["weight"]
+    if x.size == 0 or 0 in weight_shape(**arguments):
         return _reference(**arguments)
-    # For one token, XLA may convert a whole dense weight to the result's type.
-    if backend == "cpu" or (
-        _tokens(x) <= _MAX_GPU_TOKENS
-        if arguments["qtype"]
-        else _tokens(x) == 1 and not shape[1] % 8
-    ):
+    if backend == "cpu" or _suits_gpu_kernel(x, dense):
+        arguments["int8"] = _rounds_to_int8(backend, **arguments)
         return _LINEAR.call_kernel(backend, **arguments)
     return _through_gemm(backend, **arguments)
 
@@ -166,65 +188,78 @@ _LINEAR = Op(
 )
 
 
-def _has_fused_kernel(x: Shaped, weight: Any, **planes: Any) -> bool:
+def _has_fused_kernel(x: Shaped, weight: Any, int8: bool | None, **planes: Any) -> bool:
     """Where this is false, a GPU's GEMM is faster."""
     tokens, (rows, width) = _tokens(x), weight_shape(weight, **planes)
-    if jax.export.is_symbolic_dim(tokens) or not (tokens and rows and width) or width % 8:
+    if jax.export.is_symbolic_dim(tokens) or not (tokens and rows and width):
         return False
-    if weight is None or not x.dtype == weight.dtype == jnp.bfloat16 or width % 64:
-        return tokens == 1 and (weight is not None or width <= _MAX_MATVEC_WIDTH)
-    return tokens <= (32 if rows * width <= 2**24 else 16)
+    if weight is None:
+        return bool(_rounds_to_int8("cuda", x, int8))
+    return tokens <= _dense_tokens(x, weight)
 
 
 def _splits_input(x: jax.Array, weight: dict[str, Any]) -> bool:
     return weights.may_be_split(x, -1) or weights.weight_may_be_split(1, **weight)
 
 
+def _fuses(x: jax.Array, weight: dict[str, Any]) -> bool:
+    split = _splits_input(x, weight) or weights.weight_may_be_split(0, **weight)
+    return not split and _has_fused_kernel(x, **weight)
+
+
 def fuses(x: jax.Array, weight: Weight) -> bool:
     """Whether, for the tokens and type of `x`, a norm, activation and residual share one kernel."""
-    arguments = weights.weight_arguments(Checker("linear"), weight)
-    split = _splits_input(x, arguments) or weights.weight_may_be_split(0, **arguments)
-    return not split and _has_fused_kernel(x, **arguments)
+    return _fuses(x, weights.weight_arguments(Checker("linear"), weight) | {"int8": True})
 
 
-def _fused_shapes(x: Shaped, gated: bool, dtype: str, **weight: Any) -> Any:
-    outputs = weight_shape(**weight)[0] // (2 if gated else 1)
+def _fused_shapes(x: Shaped, activation: Any, dtype: str, **weight: Any) -> Any:
+    outputs = weight_shape(**weight)[0] // (2 if activation else 1)
     return {"y": jax.ShapeDtypeStruct((*x.shape[:-1], outputs), dtype)}
 
 
 def _fused_reference(
-    x: jax.Array, norm: Any, eps: float, gated: bool, residual: Any, dtype: str, **product: Any
+    x: jax.Array,
+    norm: Any,
+    eps: float,
+    norm_offset: float,
+    activation: Any,
+    residual: Any,
+    dtype: str,
+    multiply: Callable[..., jax.Array] = _reference,
+    **product: Any,
 ) -> jax.Array:
     if norm is not None:
-        x = norm_reference.rms_norm(x, norm, eps, 0.0)
-    y = _reference(x=x, dtype="float32", **product)
-    if gated:
-        return swiglu_reference.swiglu(round_to(y, dtype), None, "first", y.shape[-1] // 2)
+        x = norm_reference.rms_norm(x, norm, eps, norm_offset)
+    y = multiply(x=x, dtype="float32", **product)
+    if activation:
+        return swiglu_reference.activate(*jnp.split(round_to(y, dtype), 2, -1), activation)
     return (y if residual is None else y + widen(residual)).astype(dtype)
 
 
-def _fused_scratch(backend: str, x: Shaped, norm: Any, gated: bool, **rest: Any) -> Any:
+def _fused_scratch(backend: str, x: Shaped, norm: Any, activation: Any, **rest: Any) -> Any:
     if backend != "cpu":
         return {}
-    halves = _shapes(x, **rest)["y"] if gated else None
+    halves = _shapes(x, **rest)["y"] if activation else None
     normed = None if norm is None else x
     return {**_scratch(backend, x, **rest), "normed": normed, "halves": halves}
 
 
-def _fused_lower(
-    backend: str, x: jax.Array, norm: Any, eps: float, gated: bool, residual: Any, **product: Any
-) -> jax.Array:
-    fused = _has_fused_kernel(x, **product)
+def _fused_lower(backend: str, **arguments: Any) -> jax.Array:
+    x, norm = arguments["x"], arguments["norm"]
+    fused = _has_fused_kernel(**arguments)
     if norm is not None and not (fused and (_tokens(x) == 1 or norm.dtype == x.dtype)):
-        x, norm = rms_norm(x, norm, eps=eps, implementation="native"), None
+        options = {"eps": arguments["eps"], "weight_offset": arguments["norm_offset"]}
+        arguments.update(x=rms_norm(x, norm, **options, implementation="native"), norm=None)
     if fused:
-        return _LINEAR_FUSED.call_kernel(
-            backend, x=x, norm=norm, eps=eps, gated=gated, residual=residual, **product
-        )
-    y = _lower(backend, x=x, **product)  # `vmap` has added tokens.
-    y = swiglu(y, implementation="native") if gated else y
-    return y if residual is None else y + residual
+        return _LINEAR_FUSED.call_kernel(backend, **arguments)
+    # `vmap` has added tokens.
+    fusion = {name: arguments.pop(name) for name in _FUSION}
+    y = _lower(backend, **arguments)
+    y = gated(y, fusion["activation"], 1, "native") if fusion["activation"] else y
+    return y if fusion["residual"] is None else y + fusion["residual"]
 
+
+_FUSION = ("norm", "eps", "norm_offset", "activation", "residual")
 
 # For a few tokens on one device, where a launch costs as much as the work around the product.
 _LINEAR_FUSED = Op(
@@ -233,6 +268,8 @@ _LINEAR_FUSED = Op(
     results={"y": "... _"},
     shapes=_fused_shapes,
     reference=_fused_reference,
+    # The product's own backward pass saves a quantised weight as it is.
+    tangent_options={"multiply": _LINEAR},
     scratch=_fused_scratch,
     lower=_fused_lower,
     read_early=_WEIGHT_OPERANDS,
@@ -248,9 +285,11 @@ def linear(
     out_dtype: DTypeLike | None = None,
     norm: ArrayLike | None = None,
     eps: float = 1e-6,
-    activation: Literal["swiglu"] | None = None,
+    norm_offset: float = 0.0,
+    activation: Activation | None = None,
     shards: int = 1,
     residual: ArrayLike | None = None,
+    allow_int8: bool = True,
     implementation: Implementation = None,
 ) -> jax.Array:
     """`x[..., in] @ weight[out, in].T + bias`, for a dense array or a `QuantizedTensor`.
@@ -260,8 +299,12 @@ def linear(
     Args:
       out_dtype: the result's type, by default that of `x`. Logits can stay float32 this way.
       norm: `[in]`. The product takes `rms_norm(x, norm, eps=eps)` in place of `x`.
+      norm_offset: that norm's `weight_offset`.
       activation: "swiglu" gives `swiglu(linear(...), shards=shards)`.
+        "geglu" gives `geglu`, and a `SwiGLU` gives `swiglu` with its options.
       residual: of the result's shape and type, and added to it last.
+      allow_int8: whether kernels may round `x` to int8 for a quantised weight, which is fastest.
+        Turn it off if a few of its channels are far larger than their neighbours.
     """
     check = Checker("linear")
     x = check.floats("x", x, min_rank=1)
@@ -272,31 +315,39 @@ def linear(
     arguments.update(bias=check.weight("bias", bias, rows), width=width)
     dtype = check.float_dtype("out_dtype", x.dtype if out_dtype is None else out_dtype).name
     norm, eps = check.weight("norm", norm, width), check.number("eps", eps, minimum=0)
-    check.choice("activation", activation, (None, "swiglu"))
-    gated = activation is not None
+    norm_offset = check.number("norm_offset", norm_offset)
+    check.that(
+        norm is not None or not norm_offset, "norm_offset", "be 0 without a norm", norm_offset
+    )
+    allow_int8 = check.flag("allow_int8", allow_int8)
+    arguments["int8"] = allow_int8 if arguments["qtype"] else None
+    gating = None if activation is None else coefficients(check, activation)
     halves = 2 * check.integer("shards", shards)
-    if gated:
+    if gating:
         expected = f"have rows divisible by 2·shards = {halves}"
         check.that(rows % halves == 0, "weight", expected, f"shape {(rows, width)}")
     else:
         check.that(shards == 1, "shards", "be 1 without an activation", shards)
     if residual is not None:
         residual = check.floats("residual", residual, dtype=jnp.dtype(dtype))
-        check.shape("residual", residual, (*x.shape[:-1], rows // 2 if gated else rows))
+        check.shape("residual", residual, (*x.shape[:-1], rows // 2 if gating else rows))
 
     others = [a for a in (arguments["bias"], norm, residual) if a is not None]
     double = "float64" in (dtype, x.dtype.name)
-    wanted = gated or norm is not None or residual is not None
+    wanted = gating or norm is not None or residual is not None
     whole = shards == 1 and not any(weights.may_be_split(a, -1) for a in others)
-    if wanted and whole and not double and fuses(x, weight):
-        added, residual = (None, residual) if gated else (residual, None)
-        fusion = {"norm": norm, "eps": eps, "gated": gated, "residual": added}
+    if wanted and whole and not double and _fuses(x, arguments):
+        added, residual = (None, residual) if gating else (residual, None)
+        fusion = dict(
+            norm=norm, eps=eps, norm_offset=norm_offset, activation=gating, residual=added
+        )
         y = _LINEAR_FUSED(x=x, **arguments, **fusion, dtype=dtype, implementation=implementation)
     else:
         # Partial sums cross devices unrounded, and kernels write no float64.
         summed = "float32" if _splits_input(x, arguments) or dtype == "float64" else dtype
         summed = "float64" if x.dtype == jnp.float64 else summed
-        x = x if norm is None else rms_norm(x, norm, eps=eps, implementation=implementation)
+        if norm is not None:
+            x = rms_norm(x, norm, eps=eps, weight_offset=norm_offset, implementation=implementation)
         y = _LINEAR(x=x, **arguments, dtype=summed, implementation=implementation).astype(dtype)
-        y = swiglu(y, shards=shards, implementation=implementation) if gated else y
+        y = gated(y, gating, shards, implementation) if gating else y
     return y if residual is None else y + residual

@@ -84,7 +84,8 @@ class _Scaling:
         attention = magnitude(1)
         if self.entries.get("mscale") and self.entries.get("mscale_all_dim"):
             attention = magnitude(self._get("mscale")) / magnitude(self._get("mscale_all_dim"))
-        return f * (1 - scaled + scaled / factor), self._get("attention_factor", attention)
+        attention = self._get("attention_factor", attention) * self._get("attn_factor", 1.0)
+        return f * (1 - scaled + scaled / factor), attention
 
     def longrope(self, f: Frequencies) -> Scaled:
         original = self._get(_ORIGINAL)

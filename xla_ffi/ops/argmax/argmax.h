@@ -21,6 +21,9 @@ JK_INLINE float ValueOf(Rank rank) {
   return BitCast<float>(order >> 31 ? order : order ^ 0x7fffffff);
 }
 
+// One block of a GPU merges the pieces of a row, with a thread for each.
+inline constexpr int kArgmaxMaxPieces = 256;
+
 struct ArgmaxArgs {
   AnyFloats x;
   int64_t rows, width;

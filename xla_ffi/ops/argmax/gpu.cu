@@ -6,7 +6,7 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kThreads = 256;
+constexpr int kThreads = kArgmaxMaxPieces;
 
 // A row of threads takes piece blockIdx.y of a row. If kWide, it is the whole block.
 template <bool kWide>

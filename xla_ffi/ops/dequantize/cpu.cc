@@ -1,16 +1,13 @@
+#include "ops/dequantize/cpu.h"
+
 #include "cpu/blocks.h"
 #include "cpu/threads.h"
-#include "ops/dequantize/dequantize.h"
 
 namespace jk {
 namespace {
 
 using namespace cpu;
 
-constexpr int kPieceRuns = 32;
-
-// A piece of a row goes through float32 in the L1 cache, so that formats and types add templates
-// rather than multiply them.
 template <typename F>
 void Decode(const QuantizedMatrix& matrix, int64_t first, int runs, float* values) {
   // As unsigned bytes, int8 levels are 128 too large.
@@ -32,22 +29,28 @@ void Decode(const QuantizedMatrix& matrix, int64_t first, int runs, float* value
 
 }  // namespace
 
+RunDecoder cpu::DecoderOf(QType qtype) {
+  RunDecoder decode = nullptr;
+  VisitFormat(qtype, [&](auto format) { decode = Decode<decltype(format)>; });
+  return decode;
+}
+
 void Dequantize(const Device& device, const DequantizeArgs& args) {
   const QuantizedMatrix& matrix = args.matrix;
-  void (*decode)(const QuantizedMatrix&, int64_t, int, float*) = nullptr;
-  VisitFormat(matrix.qtype, [&](auto format) { decode = Decode<decltype(format)>; });
+  const RunDecoder decode = DecoderOf(matrix.qtype);
   VisitFloat(args.dtype, [&](auto type) {
     ParallelFor(device, args.count, matrix.runs * kRun, [&](int64_t begin, int64_t end) {
-      float values[kPieceRuns * kRun];
+      float values[kDecodedRuns * kRun];
+      const float scale = args.scale;
       for (int64_t i = begin; i < end; ++i) {
         const int64_t row = args.Row(i);
         const bool valid = InRange(row, matrix.rows);
-        for (int64_t run = 0; run < matrix.runs; run += kPieceRuns) {
-          const int runs = Min<int64_t>(kPieceRuns, matrix.runs - run);
+        for (int64_t run = 0; run < matrix.runs; run += kDecodedRuns) {
+          const int runs = Min<int64_t>(kDecodedRuns, matrix.runs - run);
           if (valid) decode(matrix, row * matrix.runs + run, runs, values);
           auto* y = static_cast<decltype(type)*>(args.y) + (i * matrix.runs + run) * kRun;
           for (int j = 0; j < runs * kRun; j += kLanes) {
-            Store(y + j, valid ? Load(values + j) : Splat(NaN()));
+            Store(y + j, valid ? Load(values + j) * scale : Splat(NaN()));
           }
         }
       }

@@ -12,6 +12,7 @@ struct DequantizeArgs {
   int64_t first_row, count;
   void* y;  // [count, width]; a row that the matrix lacks is NaN
   DType dtype;
+  float scale;  // of every value
 
   JK_INLINE int64_t Row(int64_t i) const { return ids ? ids[i] : first_row + i; }
 };

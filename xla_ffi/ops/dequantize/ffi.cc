@@ -8,7 +8,8 @@ void Run(const Call& call, const QuantizedMatrix& matrix, const int32_t* ids, in
          int64_t count) {
   const Buffer y = call.Out("y");
   const DType dtype = y.Floats(count * matrix.runs * kRun).dtype;
-  if (y.size() > 0) Dequantize(call.device, {matrix, ids, first_row, count, y.data, dtype});
+  const float scale = call.Has("scale") ? call.Float("scale") : 1;
+  if (y.size() > 0) Dequantize(call.device, {matrix, ids, first_row, count, y.data, dtype, scale});
 }
 
 }  // namespace

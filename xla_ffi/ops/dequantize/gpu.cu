@@ -50,12 +50,12 @@ __global__ void __launch_bounds__(kThreads)
     if (octet >= octets) break;
     const int word = 2 * (threadIdx.x % 4);
     const GroupScale w = headers[i].Scale(4 * word / F::kGroup);
-    const float scale = valid ? w.scale : NaN();
+    const float scale = valid ? w.scale * args.scale : NaN(), minimum = w.minimum * args.scale;
     Floats<8> values;
 #pragma unroll
     for (int j = 0; j < 8; ++j) {
       const uint32_t codes = DecodeWord<F>(low[i].words[j / 4], high[i].words[j / 4], word + j / 4);
-      values[j] = (BiasedLevel<F>(codes, j % 4) - kByteBias<F>)*scale - w.minimum;
+      values[j] = (BiasedLevel<F>(codes, j % 4) - kByteBias<F>)*scale - minimum;
     }
     const int64_t offset = 8 * (int64_t{index} * octets + octet);
     if (args.dtype == DType::kBFloat16) {

@@ -24,6 +24,7 @@ namespace {
 
 void Multiply(const Device& device, const LinearArgs& args) {
   if (args.dense) return cpu::DenseLinear(device, args);
+  if (!args.int8) return cpu::DecodedLinear(device, args);
   if (args.tokens <= cpu::kMaxMatvecTokens) return cpu::QuantizedMatvec(device, args);
   cpu::QuantizedMatmul(device, args);
 }
@@ -31,18 +32,20 @@ void Multiply(const Device& device, const LinearArgs& args) {
 }  // namespace
 
 void Linear(const Device& device, const LinearArgs& args) {
-  Require((!args.norm || args.normed) && (!args.gated || args.halves), "scratch is missing");
+  Require((!args.norm || args.normed) && (!args.activation || args.halves), "scratch is missing");
   LinearArgs product = args;
   if (args.norm) {
-    const NormShape shape = {args.x.dtype, args.tokens, args.width, args.norm, args.eps, 0};
+    const NormShape shape = {args.x.dtype, args.tokens, args.width,
+                             args.norm,    args.eps,    args.norm_offset};
     RmsNorm(device, {shape, args.x.data, nullptr, args.normed, nullptr});
     product.x.data = args.normed;
   }
-  if (args.gated) product.y = args.halves;
+  if (args.activation) product.y = args.halves;
   Multiply(device, product);
-  if (!args.gated) return;
+  if (!args.activation) return;
   const void* up = static_cast<char*>(args.halves) + args.Outputs() * SizeOf(args.y_dtype);
-  Swiglu(device, {args.y_dtype, args.tokens, args.Outputs(), args.rows, args.halves, up, args.y});
+  Swiglu(device, args.activation,
+         {args.y_dtype, args.tokens, args.Outputs(), args.rows, args.halves, up, args.y});
 }
 
 }  // namespace jk

@@ -11,6 +11,7 @@
 namespace jk::cpu {
 
 void DenseLinear(const Device& device, const LinearArgs& args);
+void DecodedLinear(const Device& device, const LinearArgs& args);  // quantised, in float32
 void QuantizedMatvec(const Device& device, const LinearArgs& args);
 void QuantizedMatmul(const Device& device, const LinearArgs& args);
 
@@ -71,6 +72,7 @@ struct TiledKernel {
 template <typename Panel>
 void Matmul(const Device& device, const LinearArgs& args, const TiledKernel<Panel>& kernel) {
   constexpr int kTokens = Panel::kTokens, kMaxTiles = kBatchTokens / kTokens;
+  static_assert(kTokens <= kCpuTileTokens);
   const int64_t tiles = CeilDiv(args.tokens, kTokens), runs = CeilDiv(args.width, kRun);
   // [tiles, runs, kTokens], so that the inner loop reads one stream.
   auto* x = args.Scratch<typename Panel::Input>(tiles * runs * kTokens);

@@ -1,6 +1,7 @@
-// Dense weights, with products and sums in float32.
+// Products and sums in float32: of dense weights, or of quantised ones decoded a piece at a time.
 #include "cpu/transpose.h"
 #include "cpu/two.h"
+#include "ops/dequantize/cpu.h"
 #include "ops/linear/cpu.h"
 
 namespace jk::cpu {
@@ -125,6 +126,23 @@ void Pack(const LinearArgs& args, int64_t row, int64_t column, int columns, Pane
   std::memset(panel.words + CeilDiv(columns, kDepth), 0, padding * sizeof(PanelColumn));
 }
 
+void PackDecoded(const LinearArgs& args, int64_t row, int64_t column, int columns,
+                 Panel<WidenedProduct>& panel) {
+  const QuantizedMatrix& matrix = args.quantized;
+  const RunDecoder decode = DecoderOf(matrix.qtype);
+  alignas(64) float rows[kLanes][Panel<WidenedProduct>::kColumns];
+  for (int v = 0; v < kPanelVectors; ++v) {
+    for (int i = 0; i < kLanes; ++i) {
+      const int64_t source = Min(row + v * kLanes + i, args.rows - 1);
+      decode(matrix, source * matrix.runs + column / kRun, columns / kRun, rows[i]);
+    }
+    for (int k = 0; k < columns; k += kLanes) {
+      Transpose([&](int i) JK_LAMBDA { return Load(rows[i] + k); },
+                [&](int j, Floats words) JK_LAMBDA { panel.words[k + j][v] = words; });
+    }
+  }
+}
+
 template <typename Product, typename P = Panel<Product>>
 void Multiply(const P& panel, const typename P::Input* x, int columns, PanelColumn* totals) {
   constexpr int kWords = kRun / P::kDepth;
@@ -173,6 +191,29 @@ void DenseLinear(const Device& device, const LinearArgs& args) {
     Matvec(device, args, [=](int token, int64_t a, int64_t b) JK_LAMBDA {
       return Dots<W>({weight + a * width, weight + b * width}, x + token * width, width);
     });
+  });
+}
+
+void DecodedLinear(const Device& device, const LinearArgs& args) {
+  if (args.tokens > 1) {
+    using Product = WidenedProduct;
+    return Matmul<Panel<Product>>(device, args, {Convert<Product>, PackDecoded, Multiply<Product>});
+  }
+  const QuantizedMatrix& matrix = args.quantized;
+  const RunDecoder decode = DecoderOf(matrix.qtype);
+  float* x = args.Scratch<float>(args.width);
+  ToFloats(args.x, 0, args.width, x);
+  Matvec(device, args, [&](int, int64_t a, int64_t b) {
+    alignas(64) float rows[2][kDecodedRuns * kRun];
+    std::pair<float, float> sums;
+    for (int64_t run = 0; run < matrix.runs; run += kDecodedRuns) {
+      const int runs = Min<int64_t>(kDecodedRuns, matrix.runs - run);
+      decode(matrix, a * matrix.runs + run, runs, rows[0]);
+      decode(matrix, b * matrix.runs + run, runs, rows[1]);
+      const auto [first, second] = Dots<float>({rows[0], rows[1]}, x + run * kRun, runs * kRun);
+      sums.first += first, sums.second += second;
+    }
+    return sums;
   });
 }
 

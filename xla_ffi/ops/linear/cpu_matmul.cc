@@ -17,6 +17,7 @@ struct Panel {
   // w = scale * code - offset
   PanelColumn scales[kMaxGroups], offsets[kMaxGroups];
 };
+static_assert(sizeof(Panel::Input) <= kCpuInt8RunBytes);
 
 template <int kGroup>
 void Convert(AnyFloats x, int64_t offset, int, Panel::Input& input) {

@@ -114,6 +114,7 @@ JK_INLINE float Dot(const QuantizedMatrix& matrix, int64_t row, const Activation
 template <int kGroup>
 __attribute__((noinline)) Activations Round(const LinearArgs& args, bool paired) {
   constexpr int kRunGroups = kRun / kGroup;
+  static_assert(kRun + 2 * kRunGroups * sizeof(float) <= kCpuInt8RunBytes);
   const int64_t runs = args.tokens * args.quantized.runs, groups = runs * kRunGroups;
   int8_t* codes = args.Scratch<int8_t>(runs * kRun + 2 * groups * sizeof(float));
   float *scales = reinterpret_cast<float*>(codes + runs * kRun), *sums = scales + groups;

@@ -4,9 +4,10 @@
 namespace jk {
 namespace {
 
-void Run(const Call& call, bool gated) {
+void Run(const Call& call) {
+  const Activation activation = call.Has("activation") ? ReadActivation(call) : Activation{};
   const Buffer x = call.In("x"), dense = call.OptionalIn("weight"), y = call.Out("y");
-  LinearArgs args{x.leading(1), y.dim(-1) * (gated ? 2 : 1), x.dim(-1)};
+  LinearArgs args{x.leading(1), y.dim(-1) * (activation ? 2 : 1), x.dim(-1)};
   Require(y.size() > 0 && args.width > 0, "x and y must not be empty");
   args.x = x.Floats(x.size());
   if (dense) {
@@ -15,15 +16,16 @@ void Run(const Call& call, bool gated) {
     args.quantized = ReadQuantizedMatrix(call);
     Require(args.quantized.rows == args.rows && args.quantized.runs * kRun == args.width,
             "the weight does not match x and y");
+    args.int8 = call.Flag("int8");
   }
   args.bias = call.OptionalIn("bias").Floats(args.rows);
   if (args.bias) args.bias_share = static_cast<double>(args.width) / call.Int("width");
-  args.gated = gated;
+  args.activation = activation;
   args.y = y.data, args.y_dtype = y.Floats(args.tokens * y.dim(-1)).dtype;
   args.norm = call.OptionalIn("norm").Floats(args.width);
-  if (args.norm) args.eps = call.Float("eps");
+  if (args.norm) args.eps = call.Float("eps"), args.norm_offset = call.Float("norm_offset");
   args.residual = call.OptionalIn("residual").ExpectLike(y).data;
-  Require(!(gated && args.residual), "SwiGLU takes no residual");
+  Require(!(activation && args.residual), "an activation takes no residual");
   args.normed = call.OptionalOut("normed").ExpectLike(x).data;
   args.halves = call.OptionalOut("halves").Expect(y.dtype, args.tokens * args.rows).data;
   const Buffer scratch = call.OptionalOut("scratch");
@@ -34,7 +36,14 @@ void Run(const Call& call, bool gated) {
 
 }  // namespace
 
-JK_HANDLER(linear) { Run(call, false); }
-JK_HANDLER(linear_fused) { Run(call, call.Flag("gated")); }
+JK_HANDLER(linear) { Run(call); }
+JK_HANDLER(linear_fused) { Run(call); }
+
+JK_CONSTANT(linear_run, kRun);
+JK_CONSTANT(linear_cpu_tile_tokens, kCpuTileTokens);
+JK_CONSTANT(linear_cpu_int8_run_bytes, kCpuInt8RunBytes);
+JK_CONSTANT(linear_gpu_tile_tokens, kGpuTileTokens);
+JK_CONSTANT(linear_gpu_tile_columns, kGpuTileColumns);
+JK_CONSTANT(linear_scratch_alignment, kScratchAlignment);
 
 }  // namespace jk

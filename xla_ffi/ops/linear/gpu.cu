@@ -12,9 +12,8 @@ void Linear(const Device& device, const LinearArgs& args) {
     gpu::RequireGpuLayout(args.quantized);
   }
   if (args.dense) return (args.tokens == 1 ? gpu::DenseMatvec : gpu::DenseMatmul)(device, args);
-  if (args.tokens == 1 && args.width <= gpu::kMaxMatvecWidth)
-    return gpu::QuantizedMatvec(device, args);
-  Require(!args.norm && !args.gated && !args.residual, "quantised weights fuse for one token only");
+  if (args.int8) return gpu::QuantizedMatvec(device, args);
+  Require(!args.norm && !args.activation && !args.residual, "quantised weights fuse only in int8");
   gpu::QuantizedMatmul(device, args);
 }
 

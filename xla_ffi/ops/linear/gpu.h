@@ -1,6 +1,7 @@
 // What the GPU kernels of `linear` share.
 #pragma once
 
+#include "gpu/activation.h"
 #include "gpu/async_copy.h"
 #include "gpu/blocks.h"
 #include "gpu/index.h"
@@ -11,8 +12,6 @@
 namespace jk::gpu {
 
 inline constexpr int kChunk = 8;  // values of x that a lane reads together
-// For quantised weights, x must fit in shared memory.
-inline constexpr int kMaxMatvecWidth = 1 << 15;
 
 void DenseMatvec(const Device& device, const LinearArgs& args);
 void QuantizedMatvec(const Device& device, const LinearArgs& args);
@@ -60,7 +59,7 @@ class InputChunk {
     const Floats<kChunk> x = Unpack(x_);
     if (!args.norm) return x;
     squares += Dot(x, x);
-    return x * gain_.Convert(args.norm.dtype);
+    return x * (gain_.Convert(args.norm.dtype) + Splat<kChunk>(args.norm_offset));
   }
 };
 
@@ -121,7 +120,7 @@ class Results {
     for (int i = 0; args.bias && i < N; ++i) {
       const uint32_t output = output_ + Min<uint32_t>(i, count_ - 1);
       y[i] = WithBias(args, output, y[i]);
-      if (args.gated) up[i] = WithBias(args, output + args.Outputs(), up[i]);
+      if (args.activation) up[i] = WithBias(args, output + args.Outputs(), up[i]);
     }
     if (args.y_dtype == DType::kBFloat16) return Write<BFloat16>(args, y, up);
     args.y_dtype == DType::kFloat32 ? Write<float>(args, y, up) : Write<Float16>(args, y, up);
@@ -130,11 +129,10 @@ class Results {
  private:
   template <typename T>
   JK_DEVICE void Write(const LinearArgs& args, Floats<N> y, Floats<N> up) const {
-    if (args.gated) {  // The halves are rounded as if they had been stored.
+    if (args.activation) {  // The halves are rounded as if they had been stored.
       y = Unpack(Pack<T>(y)), up = Unpack(Pack<T>(up));
-#pragma unroll
-      for (int i = 0; i < N; ++i)
-        y[i] *= FastDivide(1.0f, 1.0f + FastExp2(y[i] * -1.44269504f)) * up[i];
+      const bool plain = args.activation.kind == Activation::Kind::kPlainSwiglu;
+      y = plain ? Activate(PlainSwiglu{}, y, up) : Activate(args.activation, y, up);
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) {

@@ -54,19 +54,24 @@ struct Shape {
   }
 };
 
-template <int kRowTiles, int kTokenTiles, bool kNorm>
+enum class Norm { kNone, kPlain, kWithOffset };
+
+template <int kRowTiles, int kTokenTiles, Norm kNormKind>
 __global__ void __launch_bounds__(kThreads, 2)
     DenseKernel(const LinearArgs args, const Divisor token_blocks) {
   using S = Shape<kRowTiles, kTokenTiles>;
+  constexpr bool kNorm = kNormKind != Norm::kNone;
   // As many steps of x as registers hold.
-  constexpr int kAtOnce = kTokenTiles == 1 ? 5 - kRowTiles - kNorm : kNorm || kRowTiles > 1 ? 1 : 2;
+  constexpr int kHeldSteps = kTokenTiles == 1         ? 5 - kRowTiles - kNorm
+                             : kNorm || kRowTiles > 1 ? 1
+                                                      : 2;
   const uint32_t warp = threadIdx.x / kWarpSize,
                  chunks = static_cast<uint32_t>(args.width) / kChunk;
   const int steps = (chunks / kStepChunks + kWarps - 1 - warp) / kWarps;
   const uint32_t row_block = token_blocks.Quotient(blockIdx.x);
   const uint32_t first_token = (blockIdx.x - row_block * token_blocks.value) * S::kTokens;
-  // With SwiGLU, the block's rows are the gates and then their partners.
-  const uint32_t outputs = args.Outputs(), own_outputs = S::kRows >> args.gated;
+  // With an activation, the block's rows are the gates and then their partners.
+  const uint32_t outputs = args.Outputs(), own_outputs = S::kRows >> bool(args.activation);
   const uint32_t first_output = row_block * own_outputs, warp_bytes = S::WarpBytes(args.width);
   char* const shared = DynamicShared<char>();
   char* const own_shared = shared + warp * warp_bytes;
@@ -116,11 +121,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   float squares[kTokenTiles][kLaneRows] = {};
   auto* stage = ring;
 #pragma unroll 1
-  for (int first = 0; first < steps; first += kAtOnce) {
+  for (int first = 0; first < steps; first += kHeldSteps) {
     const uint32_t column = first * kStride + warp * kStepChunks + quarter;
-    Values x[2 * kAtOnce][kTokenTiles][kLaneRows], gain[2 * kAtOnce];
+    Values x[2 * kHeldSteps][kTokenTiles][kLaneRows], gain[2 * kHeldSteps];
 #pragma unroll
-    for (int i = 0; i < 2 * kAtOnce; ++i) {
+    for (int i = 0; i < 2 * kHeldSteps; ++i) {
       if (first + i / 2 >= steps) break;
       const int offset = i / 2 * kStride + i % 2 * 4;
 #pragma unroll
@@ -132,13 +137,18 @@ __global__ void __launch_bounds__(kThreads, 2)
       if (kNorm) gain[i] = (static_cast<const Values*>(args.norm.data) + column)[offset];
     }
 #pragma unroll
-    for (int i = 0; i < 2 * kAtOnce; ++i) {
+    for (int i = 0; i < 2 * kHeldSteps; ++i) {
       if (first + i / 2 >= steps) break;
 #pragma unroll
       for (int j = 0; kNorm && j < kTokenTiles * kLaneRows; ++j) {
         Values& values = x[i][j / kLaneRows][j % kLaneRows];
         squares[j / kLaneRows][j % kLaneRows] += Dot(Unpack(values), Unpack(values));
-        values = Multiply(values, gain[i]);
+        if constexpr (kNormKind == Norm::kWithOffset) {  // The sum would not fit in bfloat16.
+          values =
+              Pack<BFloat16>(Unpack(values) * (Unpack(gain[i]) + Splat<kChunk>(args.norm_offset)));
+        } else {
+          values = Multiply(values, gain[i]);
+        }
       }
       if (i % 2 == 0) WaitForCopies<S::kStages - 1>(), SyncWarp();
 #pragma unroll
@@ -161,7 +171,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   // A thread finishes several results together, which takes little longer than one.
   constexpr int kWidth = S::kTokens * S::kRows / kThreads;
-  const uint32_t token = (threadIdx.x * kWidth << args.gated) / S::kRows;
+  const uint32_t token = (threadIdx.x * kWidth << bool(args.activation)) / S::kRows;
   const uint32_t output = threadIdx.x * kWidth - token * own_outputs;
   const Results<kWidth> results(args, first_token + token, first_output + output,
                                 token < S::kTokens && first_token + token < args.tokens);
@@ -188,7 +198,8 @@ __global__ void __launch_bounds__(kThreads, 2)
   for (int other = 0; other < kWarps; ++other) {
     const float* row = (*reinterpret_cast<typename S::Sums*>(shared + other * warp_bytes))[token];
     totals.products = totals.products + Load<kWidth>(row + output);
-    if (args.gated) totals.partners = totals.partners + Load<kWidth>(row + output + own_outputs);
+    if (args.activation)
+      totals.partners = totals.partners + Load<kWidth>(row + output + own_outputs);
     if (kNorm) totals.squares += row[S::kRows];
   }
   results.Finish(args, totals);
@@ -199,9 +210,11 @@ void LaunchTiles(const Device& device, const LinearArgs& args) {
   using S = Shape<kRowTiles, kTokenTiles>;
   const unsigned token_blocks = Blocks(args.tokens, S::kTokens);
   const unsigned blocks = Blocks(CeilDiv(args.rows, S::kRows) * token_blocks, 1);
-  LaunchEarly(args.norm ? DenseKernel<kRowTiles, kTokenTiles, true>
-                        : DenseKernel<kRowTiles, kTokenTiles, false>,
-              {blocks, kThreads, kWarps * S::WarpBytes(args.width)}, device, args,
+  const auto kernel = !args.norm ? DenseKernel<kRowTiles, kTokenTiles, Norm::kNone>
+                      : args.norm_offset == 0
+                          ? DenseKernel<kRowTiles, kTokenTiles, Norm::kPlain>
+                          : DenseKernel<kRowTiles, kTokenTiles, Norm::kWithOffset>;
+  LaunchEarly(kernel, {blocks, kThreads, kWarps * S::WarpBytes(args.width)}, device, args,
               Divisor(token_blocks));
 }
 

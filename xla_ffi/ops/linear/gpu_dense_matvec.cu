@@ -10,14 +10,14 @@ constexpr int kMaxThreads = 256, kMaxWarps = kMaxThreads / kWarpSize;
 constexpr int kChunks = 2, kRows = 4, kHalf = kRows / 2;  // of a thread
 
 // The blockDim.x threads with one threadIdx.y share kRows rows: two halves that adjoin, or with
-// SwiGLU, the gates and their partners.
+// an activation, the gates and their partners.
 template <typename T, typename W>
 __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 2 ? 3 : 2)
     DenseMatvecKernel(const LinearArgs args) {
   AdmitNextKernel();
-  const uint32_t outputs = args.Outputs(), own_outputs = args.gated ? kHalf : kRows;
+  const uint32_t outputs = args.Outputs(), own_outputs = args.activation ? kHalf : kRows;
   const uint32_t first = (blockIdx.x * blockDim.y + threadIdx.y) * own_outputs;
-  const uint32_t second = first + (args.gated ? outputs : kHalf), last = args.rows - 1;
+  const uint32_t second = first + (args.activation ? outputs : kHalf), last = args.rows - 1;
   const uint32_t chunks = static_cast<uint32_t>(args.width) / kChunk;
 
   float sums[kRows] = {}, squares = 0;

@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kStepRuns = 4, kStepTiles = kRun / 4, kStepSize = kStepTiles * kWarpSize;
 constexpr int kRowTiles = 2, kRows = kRowTiles * kTile, kMaxThreads = 512;
+static_assert(kStepRuns * kRun == kGpuTileColumns);
 
 // No more shared memory than the warps need: the rest is the L1 cache, which holds x.
 using WarpSums = float[kTile][kRows + 8];
@@ -133,6 +134,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
 template <typename F, int kTokenTiles>
 void LaunchMatmul(const Device& device, const LinearArgs& args) {
+  static_assert(kGpuTileTokens % (kTokenTiles * kTile) == 0);
   const unsigned steps = Blocks(args.quantized.runs, kStepRuns);
   const unsigned token_blocks = Blocks(args.tokens, kTokenTiles * kTile);
   const unsigned token_tiles = token_blocks * kTokenTiles;

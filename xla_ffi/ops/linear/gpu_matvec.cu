@@ -58,17 +58,17 @@ struct RoundedInput {
   // Returns this thread's part of the sum of squares.
   template <typename T>
   JK_DEVICE float Fill(const LinearArgs& args) const {
-    constexpr int kAtOnce = 4 / sizeof(T);
+    constexpr int kChunksInFlight = 4 / sizeof(T);
     const uint32_t chunks = runs * kRunChunks;
     float squares = 0;
 #pragma unroll 1
-    for (uint32_t start = 0; start < chunks; start += kAtOnce * kThreads) {
+    for (uint32_t start = 0; start < chunks; start += kChunksInFlight * kThreads) {
       const auto chunk = [&](int i) { return start + i * kThreads + threadIdx.x; };
-      InputChunk<T> inputs[kAtOnce];
+      InputChunk<T> inputs[kChunksInFlight];
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) inputs[i].Read(args, Min(chunk(i), chunks - 1));
+      for (int i = 0; i < kChunksInFlight; ++i) inputs[i].Read(args, Min(chunk(i), chunks - 1));
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
+      for (int i = 0; i < kChunksInFlight; ++i) {
         float own = 0;
         Put(chunk(i), inputs[i].Weighted(args, own));
         if (chunk(i) < chunks) squares += own;
@@ -102,14 +102,14 @@ template <typename F>
 constexpr int kResidentBlocks =
     F::kLowBits + F::kHighBits <= 4 && !F::kHasTable && F::kFactorBytes < 2 ? 3 : 2;
 
-// A warp's kRows rows at a time are two halves that adjoin, or with SwiGLU, gates and partners.
+// A warp's kRows rows at a time are two halves that adjoin, or gates and their partners.
 template <typename F, int kRows>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<F>)
     MatvecKernel(const LinearArgs args) {
   constexpr int kHalf = kRows / 2, kTrips = kLoads / kRows, kRowLanes = kWarpSize / kRows;
   AdmitNextKernel();
   const uint32_t lane = threadIdx.x % kWarpSize, runs = args.quantized.runs;
-  const uint32_t outputs = args.Outputs(), own_outputs = args.gated ? kHalf : kRows;
+  const uint32_t outputs = args.Outputs(), own_outputs = args.activation ? kHalf : kRows;
   uint32_t first = (blockIdx.x * kWarps + threadIdx.x / kWarpSize) * own_outputs, start = 0;
 
   StoredRun<F> weights[kTrips][kRows];
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<F>)
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const int trip = i % kTrips, r = i / kTrips;
-      const uint32_t row = first + r % kHalf + (r < kHalf ? 0 : args.gated ? outputs : kHalf);
+      const uint32_t row = first + r % kHalf + (r < kHalf ? 0 : args.activation ? outputs : kHalf);
       const uint32_t run = start + trip * kWarpSize + lane;
       if (run < runs) weights[trip][r].Read(args.quantized, Min<uint32_t>(row, args.rows - 1), run);
     }
@@ -171,6 +171,7 @@ void LaunchMatvec(const Device& device, const LinearArgs& args) {
 }  // namespace
 
 void QuantizedMatvec(const Device& device, const LinearArgs& args) {
+  Require(args.tokens == 1, "a GPU rounds only a single token to int8");
   VisitFormat(args.quantized.qtype, [&](auto format) {
     // A short row leaves a lane too little to ask for.
     if (args.quantized.runs <= kWarpSize) return LaunchMatvec<decltype(format), 8>(device, args);

@@ -1,22 +1,29 @@
 // y = x weight^T + bias, for dense or quantised weights, and what a few tokens fuse with it.
 #pragma once
 
+#include "common/activation.h"
 #include "common/block_formats.h"
 #include "common/device.h"
 
 namespace jk {
+
+// The scratch holds x in whole tiles, of at most these sizes, and starts at an aligned address.
+inline constexpr int kCpuTileTokens = 12, kGpuTileTokens = 32, kGpuTileColumns = 4 * kRun;
+inline constexpr int kCpuInt8RunBytes = 48;  // for kRun values and their scales
+inline constexpr int kScratchAlignment = 64;
 
 struct LinearArgs {
   int64_t tokens, rows, width;  // x is [tokens, width], the weight [rows, width], y [tokens, rows]
   AnyFloats x;
   AnyFloats dense;  // The weight is this, or if this is null, `quantized`.
   QuantizedMatrix quantized;
+  bool int8;  // Whether x is rounded to int8, for integer products with `quantized`.
   AnyFloats bias;
   float bias_share;  // Below 1 where several devices' results will be added up.
-  AnyFloats norm;    // If present, x stands for rms_norm(x, norm, eps).
-  float eps;
-  bool gated;            // y is [tokens, rows / 2]: SwiGLU of the two halves.
-  const void* residual;  // Like y, and added to it. Never with `gated`.
+  AnyFloats norm;    // If present, x stands for rms_norm(x, norm, eps, norm_offset).
+  float eps, norm_offset;
+  Activation activation;  // If present, y is [tokens, rows / 2]: this, of the two halves.
+  const void* residual;   // Like y, and added to it. Never with an activation.
   void* y;
   DType y_dtype;
   // For x in the form that the kernel reads.
@@ -25,13 +32,15 @@ struct LinearArgs {
   // The CPU's room for the norm, like x, and for the two halves, [tokens, rows] of y's type.
   void *normed, *halves;
 
-  JK_INLINE int64_t Outputs() const { return rows >> gated; }
+  JK_INLINE int64_t Outputs() const { return rows >> bool(activation); }
 
-  // The scratch, aligned to 64 bytes. Throws unless it holds `count` of T.
+  // The scratch, aligned. Throws unless it holds `count` of T.
   template <typename T>
   T* Scratch(int64_t count) const {
-    Require(count * int64_t{sizeof(T)} + 64 <= scratch_bytes, "the scratch is too small");
-    return reinterpret_cast<T*>((reinterpret_cast<uintptr_t>(scratch) + 63) / 64 * 64);
+    Require(count * int64_t{sizeof(T)} + kScratchAlignment <= scratch_bytes,
+            "the scratch is too small");
+    const uintptr_t start = reinterpret_cast<uintptr_t>(scratch);
+    return reinterpret_cast<T*>(CeilDiv(start, kScratchAlignment) * kScratchAlignment);
   }
 };
 

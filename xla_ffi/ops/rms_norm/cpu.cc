@@ -23,6 +23,13 @@ void ForwardRow(const RmsNormArgs args, int64_t row) {
     x = total;
   }
   const float r = InverseRms(x, args.width, args.eps);
+  if (args.addend) {
+    const T* addend = static_cast<const T*>(args.addend) + start;
+    return ForVectors(args.width, [&](int64_t i, auto count) JK_LAMBDA {
+      const Floats gain = Gain(args.weight, args.weight_offset, i, count);
+      Store(y + i, Load(x + i, count) * r * gain + Load(addend + i, count), count);
+    });
+  }
   const int64_t next_row = args.width * sizeof(T);  // It arrives while this one is written.
   int64_t done = 0;
   if (args.weight && args.weight.dtype == args.dtype) {  // Then LoadTwo orders both alike.

@@ -10,10 +10,11 @@ NormShape ReadShape(const Call& call, const Buffer& x) {
           call.Float("eps"), call.Float("weight_offset")};
 }
 
-void Forward(const Call& call, const Buffer& residual, const Buffer& total) {
+void Forward(const Call& call, const Buffer& residual, const Buffer& total, const Buffer& addend) {
   const Buffer x = call.In("x");
-  RmsNorm(call.device, {ReadShape(call, x), x.data, residual.ExpectLike(x).data,
-                        call.Out("y").ExpectLike(x).data, total.ExpectLike(x).data});
+  RmsNorm(call.device,
+          {ReadShape(call, x), x.data, residual.ExpectLike(x).data,
+           call.Out("y").ExpectLike(x).data, total.ExpectLike(x).data, addend.ExpectLike(x).data});
 }
 
 void Backward(const Call& call, const Buffer& x) {
@@ -32,9 +33,11 @@ void Backward(const Call& call, const Buffer& x) {
 
 }  // namespace
 
-JK_HANDLER(rms_norm) { Forward(call, {}, {}); }
-JK_HANDLER(add_rms_norm) { Forward(call, call.In("residual"), call.Out("total")); }
+JK_HANDLER(rms_norm) { Forward(call, {}, {}, call.OptionalIn("residual")); }
+JK_HANDLER(add_rms_norm) { Forward(call, call.In("residual"), call.Out("total"), {}); }
 JK_HANDLER(rms_norm_backward) { Backward(call, call.In("x")); }
 JK_HANDLER(add_rms_norm_backward) { Backward(call, call.In("total")); }
+
+JK_CONSTANT(rms_norm_warp_columns, kNormWarpColumns);
 
 }  // namespace jk

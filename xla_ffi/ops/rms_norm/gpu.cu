@@ -50,20 +50,27 @@ struct Share {
   }
 };
 
-template <typename S, bool kResidual>
+// Whether a second array is added before the norm or after it.
+enum class Add { kNothing, kBefore, kAfter };
+
+template <typename S, Add kAdd>
 __global__ void __launch_bounds__(kMaxThreads, 2) ForwardKernel(const RmsNormArgs args, int lead) {
   using T = typename S::Type;
   constexpr int N = S::kVector;
+  constexpr bool kResidual = kAdd == Add::kBefore, kAddend = kAdd == Add::kAfter;
+  // This one lies between the products of a decode step, and must not hold up their weights.
+  if constexpr (kAddend) AdmitNextKernel(), AwaitEarlierKernels();
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const int64_t start = row * args.width, width = row < args.rows ? args.width : 0;
   const T* x = static_cast<const T*>(args.x) + start;
   const T* residual = kResidual ? static_cast<const T*>(args.residual) + start : nullptr;
+  const T* addend = kAddend ? static_cast<const T*>(args.addend) + start : nullptr;
   T* total = kResidual ? static_cast<T*>(args.total) + start : nullptr;
 
   typename S::Slots held, added;
   const int64_t ahead = row + lead < args.rows ? lead * args.width : 0;
   S::Read(x, width, ahead, held);
-  if constexpr (kResidual) S::Read(residual, width, ahead, added);
+  if constexpr (kAdd != Add::kNothing) S::Read(kAddend ? addend : residual, width, ahead, added);
   float squares = 0;
   S::ForAll(width, [&](int64_t column, int slot) {
     if (slot == S::kSlots) held[slot] = LoadPacked<N>(x + column);
@@ -77,8 +84,11 @@ __global__ void __launch_bounds__(kMaxThreads, 2) ForwardKernel(const RmsNormArg
   const float r = rsqrtf(FastDivide(RowReduce(squares, Plus{}), args.width) + args.eps);
   S::ForAll(width, [&](int64_t column, int slot) {
     if (slot == S::kSlots) held[slot] = LoadPacked<N>((kResidual ? total : x) + column);
-    Store(static_cast<T*>(args.y) + start + column,
-          Unpack(held[slot]) * r * Gain<N>(args.weight, args.weight_offset, column));
+    Floats<N> y = Unpack(held[slot]) * r * Gain<N>(args.weight, args.weight_offset, column);
+    if constexpr (kAddend) {
+      y = y + (slot == S::kSlots ? Load<N>(addend + column) : Unpack(added[slot]));
+    }
+    Store(static_cast<T*>(args.y) + start + column, y);
   });
 }
 
@@ -159,27 +169,33 @@ void Dispatch(const NormShape& shape, bool aligned, int64_t max_block_rows, Laun
   });
 }
 
-// With a residual a thread holds half as many vectors of each.
-template <bool kResidual>
+// With a second array, a thread holds half as many vectors of each.
+template <Add kAdd>
 void LaunchForward(const Device& device, const RmsNormArgs& args) {
   const int lead = kPrefetchBytes / Max<int64_t>(args.width * SizeOf(args.dtype), 1);
-  const bool aligned = Aligned(args.x, args.residual, args.y, args.total);
-  Dispatch<kResidual ? 2 : 4>(args, aligned, args.rows, [&](auto share, dim3 block) {
-    Launch(ForwardKernel<decltype(share), kResidual>, {Blocks(args.rows, block.y), block}, device,
-           args, lead);
+  const bool aligned = Aligned(args.x, args.residual, args.y, args.total, args.addend);
+  Dispatch<kAdd == Add::kNothing ? 4 : 2>(args, aligned, args.rows, [&](auto share, dim3 block) {
+    const auto kernel = ForwardKernel<decltype(share), kAdd>;
+    const LaunchShape shape{Blocks(args.rows, block.y), block};
+    if (kAdd == Add::kAfter) return LaunchEarly(kernel, shape, device, args, lead);
+    Launch(kernel, shape, device, args, lead);
   });
 }
 
 }  // namespace
 
 void RmsNorm(const Device& device, const RmsNormArgs& args) {
-  args.residual ? LaunchForward<true>(device, args) : LaunchForward<false>(device, args);
+  if (args.residual) return LaunchForward<Add::kBefore>(device, args);
+  if (args.addend) return LaunchForward<Add::kAfter>(device, args);
+  LaunchForward<Add::kNothing>(device, args);
 }
 
 void RmsNormBackward(const Device& device, const RmsNormBackwardArgs& args) {
   const bool aligned = Aligned(args.x, args.y_grad, args.total_grad, args.x_grad, args.partials);
   const int64_t most = args.weight_grad ? args.partial_rows : args.rows;
   Dispatch<2>(args, aligned, most, [&](auto share, dim3 block) {
+    static_assert(kWarpSize * decltype(share)::kSlots * decltype(share)::kVector <=
+                  kNormWarpColumns);
     const auto kernel = BackwardKernel<decltype(share)>;
     int64_t blocks =
         Min<int64_t>(Blocks(args.rows, block.y), ResidentBlocks(kernel, block.x * block.y));

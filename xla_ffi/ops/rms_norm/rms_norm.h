@@ -6,6 +6,9 @@
 
 namespace jk {
 
+// A GPU's warp holds at most this many columns, so its short rows need that many partial sums.
+inline constexpr int kNormWarpColumns = 1024;
+
 struct NormShape {
   DType dtype;
   int64_t rows, width;
@@ -15,9 +18,10 @@ struct NormShape {
 
 struct RmsNormArgs : NormShape {
   const void* x;
-  const void* residual;  // null unless total is wanted
+  const void* residual;  // If present, total = x + residual takes the place of x.
   void* y;
   void* total;
+  const void* addend;  // If present, it is added to y. Never with `residual`.
 };
 
 // With r = 1 / rms(x), n = x r and g = y_grad (weight + offset):

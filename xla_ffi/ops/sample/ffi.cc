@@ -1,7 +1,10 @@
 #include "common/call.h"
-#include "ops/sample/sample.h"
+#include "ops/sample/workspace.h"
 
 namespace jk {
+
+JK_CONSTANT(sample_workspace_bytes, sizeof(selection::Workspace));
+JK_CONSTANT(sample_listed_bytes, sizeof(selection::Listed));
 
 JK_HANDLER(sample) {
   const Buffer logits = call.In("logits");

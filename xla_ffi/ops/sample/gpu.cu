@@ -4,6 +4,7 @@
 #include "gpu/reduce.h"
 #include "ops/argmax/gpu.h"
 #include "ops/sample/gpu_histogram.h"
+#include "ops/sample/workspace.h"
 
 namespace jk {
 namespace {
@@ -11,23 +12,8 @@ namespace {
 using namespace gpu;
 using namespace selection;
 
-constexpr int kMaxPieces = kThreads, kStripWidth = kThreads * Strip::kSize;
-
-struct alignas(8) Listed {
-  float logit;
-  uint32_t place;
-};
-
-// A wide row's scratch memory. The list takes up the rest of it.
-struct Workspace {
-  unsigned long long counts[kBins], masses[kBins], min_p_mass;
-  Rank firsts[kMaxPieces];
-  float bottoms[kMaxPieces];
-  Rule rule;
-  uint32_t listed;  // Beyond the capacity, the list is of no use and the draw reads the row.
-
-  JK_DEVICE Listed* list() { return reinterpret_cast<Listed*>(this + 1); }
-};
+constexpr int kStripWidth = kThreads * Strip::kSize;
+static_assert(kMaxPieces <= kThreads);
 
 // Block (x, y) takes piece y of row x.
 struct Job {

@@ -35,6 +35,9 @@ class Step final : public Call {
     return outer_.IntAt(Own(name), index);
   }
   float Float(std::string_view name) const override { return outer_.Float(Own(name)); }
+  float FloatAt(std::string_view name, size_t index) const override {
+    return outer_.FloatAt(Own(name), index);
+  }
   bool Flag(std::string_view name) const override { return outer_.Flag(Own(name)); }
   std::string_view Text(std::string_view name) const override { return outer_.Text(Own(name)); }
 

@@ -8,6 +8,8 @@
 namespace jk {
 namespace {
 
+constexpr int kSoftmaxSumsFloats = sizeof(SoftmaxSums) / sizeof(float);
+
 void Handle(const Call& call, const Buffer& y_grad, const Buffer& out) {
   const Buffer x = call.In("x");
   SoftmaxArgs args{x.dtype, x.leading(1), x.dim(-1), call.Float("scale")};
@@ -19,7 +21,7 @@ void Handle(const Call& call, const Buffer& y_grad, const Buffer& out) {
   args.visible = call.OptionalIn("visible").Expect(DType::kInt32, args.rows).as<const int32_t>();
   args.out = out.ExpectLike(x).data;
   if (args.pieces() > 1) {
-    const int64_t floats = args.rows * args.pieces() * 3;
+    const int64_t floats = args.rows * args.pieces() * kSoftmaxSumsFloats;
     args.partials = call.Out("partials").Expect(DType::kFloat32, floats).as<SoftmaxSums>();
   }
   if (x.size() > 0) Softmax(call.device, args);
@@ -29,5 +31,8 @@ void Handle(const Call& call, const Buffer& y_grad, const Buffer& out) {
 
 JK_HANDLER(softmax) { Handle(call, {}, call.Out("y")); }
 JK_HANDLER(softmax_backward) { Handle(call, call.In("y_grad"), call.Out("x_grad")); }
+
+JK_CONSTANT(softmax_piece, kSoftmaxPiece);
+JK_CONSTANT(softmax_sums_floats, kSoftmaxSumsFloats);
 
 }  // namespace jk

@@ -23,59 +23,68 @@ JK_INLINE Floats OnePlusExpOfMinus(Floats x) {
   return (power * f + 1.0000001f) * Floats(Uints(shifted) << 23) + 1.0f;
 }
 
-template <typename T>
-void Forward(const SwigluArgs args, int64_t in, int64_t out, int64_t width) {
+template <typename T, typename A>
+void Forward(const A activation, const SwigluArgs args, int64_t in, int64_t out, int64_t width) {
   const T* gate = static_cast<const T*>(args.gate) + in;
   const T* up = static_cast<const T*>(args.up) + in;
   T* y = static_cast<T*>(args.y) + out;
+  const auto divisor = [&](Floats g) JK_LAMBDA { return OnePlusExpOfMinus(activation.Logit(g)); };
+  const auto result = [&](Floats g, Floats u, Floats d)
+                          JK_LAMBDA { return activation.Gate(g) / d * activation.Up(u); };
   // In one loop, the chain of dependent operations would be too long for the CPU to overlap.
   Two divisors[kPiece / (2 * kLanes)];
   const int64_t steps = width / (2 * kLanes), done = steps * 2 * kLanes;
   for (int64_t step = 0, i = 0; step < steps; ++step, i += 2 * kLanes) {
     __builtin_prefetch(up + i);
     const Two g = LoadTwo(gate + i);
-    divisors[step] = {OnePlusExpOfMinus(g.a), OnePlusExpOfMinus(g.b)};
+    divisors[step] = {divisor(g.a), divisor(g.b)};
   }
   for (int64_t step = 0, i = 0; step < steps; ++step, i += 2 * kLanes) {
     __builtin_prefetch(gate + i + kPiece);
     const Two g = LoadTwo(gate + i), u = LoadTwo(up + i);
-    StoreTwo(y + i, {g.a / divisors[step].a * u.a, g.b / divisors[step].b * u.b});
+    StoreTwo(y + i, {result(g.a, u.a, divisors[step].a), result(g.b, u.b, divisors[step].b)});
   }
   ForVectors(width - done, [&](int64_t i, auto count) JK_LAMBDA {
     const Floats g = Load(gate + done + i, count);
-    Store(y + done + i, g / OnePlusExpOfMinus(g) * Load(up + done + i, count), count);
+    Store(y + done + i, result(g, Load(up + done + i, count), divisor(g)), count);
   });
 }
 
-template <typename T>
-void Backward(const SwigluArgs args, int64_t in, int64_t out, int64_t width) {
+template <typename T, typename A>
+void Backward(const A activation, const SwigluArgs args, int64_t in, int64_t out, int64_t width) {
   alignas(64) float sigmoids[kPiece];
   ForVectors(width, [&](int64_t i, auto count) JK_LAMBDA {
     const Floats gate = Load(static_cast<const T*>(args.gate) + in + i, count);
-    Store(sigmoids + i, 1.0f / OnePlusExpOfMinus(gate));
+    Store(sigmoids + i, 1.0f / OnePlusExpOfMinus(activation.Logit(gate)));
   });
   ForVectors(width, [&](int64_t i, auto count) JK_LAMBDA {
     const Floats gate = Load(static_cast<const T*>(args.gate) + in + i, count);
     const Floats up = Load(static_cast<const T*>(args.up) + in + i, count), s = Load(sigmoids + i);
-    const Floats grad = Load(static_cast<const T*>(args.y_grad) + out + i, count) * s;
-    Store(static_cast<T*>(args.gate_grad) + in + i, grad * up * (1.0f + gate * (1.0f - s)), count);
-    Store(static_cast<T*>(args.up_grad) + in + i, grad * gate, count);
+    const Floats y_grad = Load(static_cast<const T*>(args.y_grad) + out + i, count);
+    const GateAndUp<Floats> grads = activation.Gradients(gate, up, s, y_grad);
+    Store(static_cast<T*>(args.gate_grad) + in + i, grads.gate, count);
+    Store(static_cast<T*>(args.up_grad) + in + i, grads.up, count);
+  });
+}
+
+template <typename T, typename A>
+void Run(const Device& device, const A& activation, const SwigluArgs& args) {
+  const int64_t pieces = CeilDiv(args.width, kPiece), cost = 2 * Min(kPiece, args.width);
+  const auto run = args.y_grad ? Backward<T, A> : Forward<T, A>;
+  ParallelFor(device, args.rows * pieces, cost, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t row = i / pieces, column = i % pieces * kPiece;
+      run(activation, args, row * args.stride + column, row * args.width + column,
+          Min(kPiece, args.width - column));
+    }
   });
 }
 
 }  // namespace
 
-void Swiglu(const Device& device, const SwigluArgs& args) {
-  const int64_t pieces = CeilDiv(args.width, kPiece), cost = 2 * Min(kPiece, args.width);
+void Swiglu(const Device& device, const Activation& activation, const SwigluArgs& args) {
   VisitFloat(args.dtype, [&](auto type) {
-    const auto run = args.y_grad ? Backward<decltype(type)> : Forward<decltype(type)>;
-    ParallelFor(device, args.rows * pieces, cost, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) {
-        const int64_t row = i / pieces, column = i % pieces * kPiece;
-        run(args, row * args.stride + column, row * args.width + column,
-            Min(kPiece, args.width - column));
-      }
-    });
+    VisitActivation(activation, [&](auto chosen) { Run<decltype(type)>(device, chosen, args); });
   });
 }
 

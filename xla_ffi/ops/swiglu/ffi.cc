@@ -24,21 +24,26 @@ SwigluArgs ReadOperands(const Call& call) {
   return args;
 }
 
-}  // namespace
-
-JK_HANDLER(swiglu) {
+void Forward(const Call& call) {
   SwigluArgs args = ReadOperands(call);
   args.y = call.Out("y").Expect(args.dtype, args.rows * args.width).data;
-  Swiglu(call.device, args);
+  Swiglu(call.device, ReadActivation(call), args);
 }
 
-JK_HANDLER(swiglu_backward) {
+void Backward(const Call& call) {
   SwigluArgs args = ReadOperands(call);
   args.y_grad = call.In("y_grad").Expect(args.dtype, args.rows * args.width).data;
   std::tie(args.gate_grad, args.up_grad) =
       Halves(call, call.Out("x_grad").ExpectLike(call.In("x")),
              call.OptionalIn("up") ? call.Out("up_grad") : Buffer{});
-  Swiglu(call.device, args);
+  Swiglu(call.device, ReadActivation(call), args);
 }
+
+}  // namespace
+
+JK_HANDLER(swiglu) { Forward(call); }
+JK_HANDLER(geglu) { Forward(call); }
+JK_HANDLER(swiglu_backward) { Backward(call); }
+JK_HANDLER(geglu_backward) { Backward(call); }
 
 }  // namespace jk

@@ -1,6 +1,7 @@
-// y = silu(gate) * up, and its backward pass.
+// y = activation(gate, up), for swiglu and geglu, and its backward pass.
 #pragma once
 
+#include "common/activation.h"
 #include "common/device.h"
 #include "common/dtypes.h"
 
@@ -18,7 +19,6 @@ struct SwigluArgs {
   void* up_grad;
 };
 
-// With s = sigmoid(gate): up_grad = y_grad gate s, gate_grad = y_grad up s (1 + gate (1 - s)).
-void Swiglu(const Device& device, const SwigluArgs& args);
+void Swiglu(const Device& device, const Activation& activation, const SwigluArgs& args);
 
 }  // namespace jk
