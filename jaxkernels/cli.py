@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import os
+import re
 import signal
 import sys
 import threading
@@ -19,6 +20,7 @@ from jaxkernels._core import backends
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEMO_PROMPT = "Explain in two sentences why the sky is blue."
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -89,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--tokenizer", metavar="SOURCE", help="take the tokenizer from here, not the model")
     add("--raw", action="store_true", help="continue the text, with no chat template")
     add("--system", metavar="TEXT", help="the chat's system message")
+    add("--max-positions", type=int, metavar="N", help="the context length (default: the model's)")
     for flag, default, metavar, text in (
         ("--max-new-tokens", 256, "N", "stop after this many"),
         ("--temperature", 0.0, "T", "0 is greedy"),
@@ -109,7 +112,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(_visible(text), file=sys.stderr, flush=True)
+
+
+def _visible(text: str) -> str:
+    """A terminal would obey the control characters in a model's text, or in a quoted file."""
+    return _CONTROLS.sub(lambda control: f"\\x{ord(control[0]):02x}", text)
 
 
 def _info(args: argparse.Namespace) -> None:
@@ -131,7 +139,7 @@ def _run_demo(args: argparse.Namespace) -> None:
     except (ImportError, OSError) as error:
         if isinstance(error, BrokenPipeError) or args.model != DEFAULT_MODEL:
             raise
-        print(f"No text: {error}")
+        print(_visible(f"No text: {error}"))
         print("To use a model on disk: jaxkernels demo --model FOLDER")
 
 
@@ -141,7 +149,9 @@ def _generate(args: argparse.Namespace) -> None:
     if args.raw and args.system is not None:
         raise ValueError("--system needs the chat template, which --raw turns off")
     _keep_compiled_programs()
-    model = models.load(args.model, dtype=args.dtype, quantize=args.quantize)
+    model = models.load(
+        args.model, dtype=args.dtype, quantize=args.quantize, max_positions=args.max_positions
+    )
     tokenizer = models.load_tokenizer(args.tokenizer or args.model)
     raw = args.raw or (tokenizer.chat_template is None and args.system is None)
     if raw:
@@ -162,8 +172,9 @@ def _generate(args: argparse.Namespace) -> None:
             times.append(time.perf_counter())
             yield token
 
+    to_terminal = sys.stdout is not None and sys.stdout.isatty()
     for text in tokenizer.decode_stream(timed_tokens(), after=prompt if raw else ()):
-        print(text, end="", flush=True)
+        print(_visible(text) if to_terminal else text, end="", flush=True)
     print(flush=True)
     if len(prompt) + len(times) - 1 == model.config.max_positions:
         _note(f"jaxkernels: the model's context of {model.config.max_positions} tokens is full")

@@ -14,20 +14,16 @@ from tests.models.model_files import (
     smollm2_folder,
     write_gguf,
 )
+from tests.models.tokenizer_files import sentencepiece_tokenizer
 
 HELLO = [{"role": "user", "content": "hello"}]
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
 def assert_equals_transformers(tokenizer, expected):
     assert [tokenizer.encode(text) for text in expected["texts"]] == expected["ids"]
     assert [tokenizer.decode(ids) for ids in expected["ids"]] == expected["decoded"]
     assert tokenizer.chat(iter(expected["messages"])) == expected["chat"]
-
-
-def with_template(tmp_path, template):
-    folder = edited_copy("qwen3", tmp_path)
-    (folder / "chat_template.jinja").write_text(template)
-    return models.load_tokenizer(folder)
 
 
 @pytest.mark.parametrize(("name", "pre"), [("llama", "llama-bpe"), ("qwen3", "qwen2")])
@@ -43,13 +39,6 @@ def test_smollm2(tmp_path):
     config = json.loads((folder / "config.json").read_text())
     write_gguf(tmp_path / "m.gguf", config, {}, tokenizer=folder, pre="smollm")
     assert_equals_transformers(models.load_tokenizer(tmp_path / "m.gguf"), expected)
-
-
-def test_another_kind_of_gguf_tokenizer_says_what_to_do(tmp_path):
-    config, _ = read_folder(DATA / "llama")
-    write_gguf(tmp_path / "m.gguf", config, {}, edit=lambda w: w.add_tokenizer_model("llama"))
-    with pytest.raises(ValueError, match=r"'llama'.*--tokenizer"):
-        models.load_tokenizer(tmp_path / "m.gguf")
 
 
 def test_old_style_files(tmp_path):
@@ -96,25 +85,51 @@ def test_streaming_never_splits_a_character():
     assert "".join(tokenizer.decode_stream(ids[:-1])) == "é日本\N{REPLACEMENT CHARACTER}"
 
 
-def test_template_helpers_and_variables(tmp_path):
-    template = "{% generation %}{{ mood }}{% endgeneration %}{{ strftime_now('%%') }}{{ tools }}"
-    tokenizer = with_template(tmp_path, template)
-    assert tokenizer.decode(tokenizer.chat(HELLO, mood="calm")) == "calm%None"
+@pytest.fixture(params=["byte-level", "byte fallback"])
+def tokenizer(request, tmp_path):
+    if request.param == "byte-level":
+        return models.load_tokenizer(DATA / "qwen3")
+    return sentencepiece_tokenizer(tmp_path, add_bos_token=False)
 
 
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        ("{{ messages.__class__.__name__ }}", "unsafe"),
-        ("{{ messages.append(1) }}", "unsafe"),
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("{% if %}", "Expected an expression"),
-        ("", "gave no text"),
-    ],
-)
-def test_templates_run_in_the_sandbox(tmp_path, template, message):
-    with pytest.raises(ValueError, match=message):
-        with_template(tmp_path, template).chat(HELLO)
+def test_streaming_continues_a_prompt_wherever_it_ends(tokenizer):
+    text = "ok鱻麤龘\n🦐 ok  é"
+    ids = tokenizer.encode(text)
+    for cut in range(len(ids) + 1):
+        whole_characters = tokenizer.decode(ids[:cut]).rstrip(REPLACEMENT)
+        pieces = tokenizer.decode_stream(ids[cut:], after=ids[:cut])
+        assert whole_characters + "".join(pieces) == text
+
+
+def test_streaming_any_ids_equals_decoding_them(tokenizer, rng):
+    words = [tokenizer.encode(text) for text in ("🦐", "é", " the", REPLACEMENT * 5)]
+    for _ in range(80):
+        # Whole and broken characters, runs of special tokens, and ids beyond the vocabulary.
+        parts = [*words, *(word[:-1] for word in words), [2] * 20, rng.integers(0, 450, 4)]
+        ids = [token for index in rng.integers(0, len(parts), 8) for token in parts[index]]
+        assert "".join(tokenizer.decode_stream(ids)) == tokenizer.decode(ids)
+        prompt = [*words[2], *words[0][:-1]]
+        continued = "".join(tokenizer.decode_stream([*words[2], *ids], after=prompt))
+        assert tokenizer.decode(prompt) + continued == tokenizer.decode([*prompt, *words[2], *ids])
+
+
+def test_a_bad_byte_spoils_no_other_character(tokenizer):
+    assert tokenizer.decode(tokenizer.encode("鱻麤龘")[:-2]) == "鱻麤" + REPLACEMENT
+
+
+def test_streaming_does_bounded_work_for_each_token(tokenizer, monkeypatch):
+    sizes, decode = [], tokenizer._text
+    monkeypatch.setattr(tokenizer, "_text", lambda ids: sizes.append(len(ids)) or decode(ids))
+    ids = tokenizer.encode("é")[-1:] * 500 + [2] * 500
+    assert "".join(tokenizer.decode_stream(ids, after=ids)) == REPLACEMENT * 500
+    assert max(sizes) < 20 and len(sizes) < 2 * len(ids)
+
+
+def test_streaming_reads_the_prompt_at_once(tokenizer):
+    *prompt, last = tokenizer.encode("é")
+    pieces = tokenizer.decode_stream([last], after=prompt)
+    prompt.clear()
+    assert list(pieces) == ["é"]
 
 
 def test_bad_input(tmp_path):

@@ -1,6 +1,7 @@
 """Batched generation: the host's side, which lays out pages and keeps the device busy."""
 
 import collections
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -46,7 +47,8 @@ def generate(
     the model's context. `stop_ids=None` is the model's end tokens. The sampling options are those
     of `sample`. `cache_dtype` may be an FP8 type.
     """
-    prompts = list(prompts)
+    # Copied as they come, since an iterator may fill one buffer again and again.
+    prompts = [copy.copy(prompt) for prompt in prompts]
     results: list[list[int]] = [[] for _ in prompts]
     for tokens in stream(
         model,
@@ -157,7 +159,7 @@ def _checked_prompt(prompt: Sequence[int], index: int, config: Config) -> np.nda
             f"generate: prompt {index} holds id {bad[0]}, outside the model's vocabulary of "
             f"{config.vocab_size}"
         )
-    return ids
+    return ids.astype(np.int32)  # a copy, since the caller may reuse its buffer
 
 
 def _checked_stops(stop_ids: Iterable[int]) -> list[int]:

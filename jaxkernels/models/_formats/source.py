@@ -85,7 +85,9 @@ def _download(repository: str, patterns: Sequence[str]) -> tuple[Path, list[str]
 
 
 def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    """Fit to quote: short, and with no control characters, though a file may have put them in."""
+    line = str(error).strip().partition("\n")[0][:400] or type(error).__name__
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
 
 
 def read_start(path: Path, size: int) -> bytes:
