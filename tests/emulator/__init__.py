@@ -26,6 +26,6 @@ def install():
 
     from jaxkernels._core.backends import BACKENDS
 
-    # Under this name, ops lower as they do on a GPU that has no cuDNN.
+    # Under this name, ops lower as they do on a GPU with only the portable kernels.
     detail = f"emulated at {LANES} lanes"
     BACKENDS["cpu"] = dataclasses.replace(BACKENDS["cpu"], name="rocm", detail=detail)

@@ -6,8 +6,6 @@ import numpy as np
 import pytest
 
 import jaxkernels as jk
-from jaxkernels.ops.attention.gpu import blockwise_backward
-from jaxkernels.reference.attention import attention as reference
 from tests.support import (
     TOLERANCE,
     assert_rows_close,
@@ -89,25 +87,6 @@ def test_both_passes_match_float64(name, dtype, rng):
     out, *gradients = jax.jit(partial(both_passes, implementation="native", **options))(*arrays)
     expected = oracle(*arrays, **options)
     assert_rows_close(out, expected[0], dtype, slack=2)
-    assert_gradients_close(gradients, expected[1:])
-
-
-@pytest.mark.parametrize("name", ["more queries", "softcap", "segments", "fewer queries"])
-def test_the_reference_and_the_blockwise_backward_match_float64(name, rng):
-    (q, k, v, out_grad), options = problem(rng, name, "float32")
-    expected = oracle(q, k, v, out_grad, **options)
-    defaults = {"causal": True, "scale": q.shape[-1] ** -0.5, "window": None, "softcap": None}
-    options = defaults | options
-    ids = options.pop("ids", None)
-
-    @jax.jit
-    def run(q, k, v):
-        out, lse = reference.attention(q, k, v, ids, **options)
-        saved = {"out": out, "lse": lse, "out_grad": out_grad}
-        return out, blockwise_backward(q, k, v, ids, **saved, **options)
-
-    out, gradients = run(q, k, v)
-    assert_rows_close(out, expected[0], slack=2)
     assert_gradients_close(gradients, expected[1:])
 
 

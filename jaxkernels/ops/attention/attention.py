@@ -1,75 +1,130 @@
 """Dense attention, for training."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkernels._core import Backward, Checker, Implementation, Op, public
-from jaxkernels.ops.attention import shared
-from jaxkernels.ops.attention.gpu import blockwise_backward, with_cudnn
+from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, like, public
+from jaxkernels.ops.attention import gpu, shared
 from jaxkernels.reference.attention import attention as reference
-from jaxkernels.reference.precision import gradients
+from jaxkernels.reference.precision import gradients, widen
 
 _HEADS = "... _ G _"
-_OPERANDS = {"q": _HEADS, "k": _HEADS, "v": _HEADS, "segment_ids": "... _"}
+_OPERANDS = {
+    **dict.fromkeys("qkv", _HEADS),
+    "query_segments": "... _",
+    "key_segments": "... _",
+    "mask": "... G _ _",
+    "sinks": "G",
+}
 _RESULTS = {"out": _HEADS, "lse": "... _ G"}
 
 
-def _lower(backend: str, q: jax.Array, k: jax.Array, **others: Any) -> Any:
-    unused_lse = jnp.zeros(q.shape[:-1], jnp.float32)
-    if q.size == 0 or k.size == 0:
-        return jnp.zeros_like(q), unused_lse
-    if backend == "cuda" and (cudnn := with_cudnn(q, k, **others)):
-        return cudnn[0], unused_lse
-    return _ATTENTION.call_kernel(backend, q=q, k=k, **others)
+def _shapes(q: Shaped, v: Shaped, **_: Any) -> dict[str, Shaped]:
+    return shared.out_and_lse(like(q, shape=(*q.shape[:-1], v.shape[-1])))
 
 
-def _lower_backward(
-    backend: str, q: jax.Array, k: jax.Array, lse_grad: Any, wrt: Any, **others: Any
-) -> Any:
-    if q.size == 0 or k.size == 0:
-        return jnp.zeros_like(q), jnp.zeros_like(k), jnp.zeros_like(k)
+def _backward_shapes(wrt: tuple[str, ...], **operands: Any) -> dict[str, Shaped]:
+    return {f"{name}_grad": operands[name] for name in {"q", "k", "v", *wrt}}
+
+
+def _scratch(backend: str, **arguments: Any) -> dict[str, Shaped]:
     if backend == "cpu":
-        return _BACKWARD.call_kernel(backend, q=q, k=k, **others)
-    saved = {name: others.pop(name) for name in ("out", "lse", "out_grad")}
-    if backend == "cuda" and (cudnn := with_cudnn(q, k, out_grad=saved["out_grad"], **others)):
-        return cudnn
-    return blockwise_backward(q, k, **others, **saved)
+        workers, floats = shared.cpu_scratch(max(arguments[n].shape[-1] for n in "qv")).shape
+        size = 4 * workers * floats
+    else:
+        size = gpu.scratch(**arguments)
+    return {"scratch": jax.ShapeDtypeStruct((size,), jnp.uint8)}
+
+
+def _lower(backend: str, **arguments: Any) -> Any:
+    if 0 in arguments["k"].shape:
+        out, lse = _shapes(**arguments).values()
+        return jnp.zeros(out.shape, out.dtype), jnp.full(lse.shape, -jnp.inf, lse.dtype)
+    return ATTENTION.call_kernel(backend, **arguments)
+
+
+def _sinks_grad(
+    sinks: jax.Array, out: jax.Array, lse: jax.Array, out_grad: jax.Array, **_: Any
+) -> jax.Array:
+    """`out` is proportional to sigmoid(lse − sink)."""
+    terms = jax.nn.sigmoid(widen(sinks) - lse) * jnp.sum(widen(out) * widen(out_grad), axis=-1)
+    terms = jnp.where(lse == -jnp.inf, 0, terms)
+    return -terms.sum(axis=range(lse.ndim - 1)).astype(sinks.dtype)
+
+
+def _lower_backward(backend: str, wrt: tuple[str, ...], **arguments: Any) -> Any:
+    if 0 in arguments["q"].shape + arguments["k"].shape:
+        grads = [jnp.zeros_like(arguments[name]) for name in "qkv"]
+    else:
+        grads = _BACKWARD.call_kernel(backend, wrt=("q", "k", "v"), **arguments)[:3]
+    return *grads, _sinks_grad(**arguments) if "sinks" in wrt else None
 
 
 def _backward_reference(
-    q: jax.Array, k: jax.Array, v: jax.Array, out_grad: jax.Array, **others: Any
+    out: Any, lse: jax.Array, out_grad: jax.Array, lse_grad: Any, wrt: Any, **arguments: Any
 ) -> Any:
-    options = {n: x for n, x in others.items() if n not in ("out", "lse", "lse_grad", "wrt")}
-    wide = gradients(lambda q, k, v: reference.attention(q, k, v, **options)[0], out_grad, q, k, v)
-    return tuple(gradient.astype(q.dtype) for gradient in wide)
+    primals = [arguments.pop(name) for name in ("q", "k", "v", "sinks")]
+    cotangents = out_grad, jnp.zeros_like(lse) if lse_grad is None else lse_grad
+    wide = gradients(partial(reference.attention, **arguments), cotangents, *primals)
+    return jax.tree.map(lambda grad, primal: grad.astype(primal.dtype), wide, tuple(primals))
 
 
 _BACKWARD = Op(
     "attention_backward",
     operands={**_OPERANDS, **_RESULTS, "out_grad": _HEADS, "lse_grad": _RESULTS["lse"]},
-    results={"q_grad": _HEADS, "k_grad": _HEADS, "v_grad": _HEADS},
-    shapes=lambda q, k, **_: {"q_grad": q, "k_grad": k, "v_grad": k},
+    results={"q_grad": _HEADS, "k_grad": _HEADS, "v_grad": _HEADS, "sinks_grad": "G | ..."},
+    shapes=_backward_shapes,
     reference=_backward_reference,
-    scratch=shared.tile_scratch,
+    scratch=_scratch,
     lower=_lower_backward,
 )
 
-_ATTENTION = Op(
+# Its options are `scale`, `softcap`, and the band of `reference.visible_pairs`.
+ATTENTION = Op(
     "attention",
     operands=_OPERANDS,
     results=_RESULTS,
-    shapes=shared.out_and_lse,
+    shapes=_shapes,
     reference=reference.attention,
-    backward=Backward(_BACKWARD, {n: f"{n}_grad" for n in "qkv"}, optional=("lse_grad",)),
-    scratch=shared.tile_scratch,
+    backward=Backward(
+        _BACKWARD, {n: f"{n}_grad" for n in ("q", "k", "v", "sinks")}, optional=("lse_grad",)
+    ),
+    scratch=_scratch,
     lower=_lower,
 )
 
 
-@public(labels=("segment_ids",))
+def checked_qkv(check: Checker, **named: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The three arrays, which come under the names that errors should give them."""
+    q_name, k_name, v_name = named
+    q = check.floats(q_name, named[q_name], min_rank=3)
+    k, v = (check.floats(n, named[n], min_rank=3, dtype=q.dtype) for n in (k_name, v_name))
+    batch = q.shape[:-3]
+    expected = f"have {q_name}'s batch axes, {batch}"
+    check.that(k.shape[:-3] == batch, k_name, expected, f"shape {k.shape}")
+    shared.check_heads(check, q, *k.shape[-2:], name=q_name)
+    expected = f"have {k_name}'s shape, {k.shape}, with any head size above 0"
+    fits = v.shape[:-1] == k.shape[:-1] and v.shape[-1] > 0
+    check.that(fits, v_name, expected, f"shape {v.shape}")
+    return q, k, v
+
+
+def for_each_pair(check: Checker, name: str, value: Any, q: Shaped, k: Shaped) -> jax.Array:
+    """An array that broadcasts to `[..., H, Tq, Tk]`, with that many axes and no more elements."""
+    array, pairs = check.array(name, value), (*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])
+    jax.eval_shape(partial(check.broadcast, name, shape=pairs), array)
+    return jnp.expand_dims(array, range(len(pairs) - array.ndim))
+
+
+def checked_mask(check: Checker, mask: Any, q: Shaped, k: Shaped) -> jax.Array | None:
+    return None if mask is None else for_each_pair(check, "mask", mask, q, k).astype(bool)
+
+
+@public(traced=("mask", "sinks"), labels=("segment_ids",))
 def attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -80,42 +135,55 @@ def attention(
     window: int | None = None,
     softcap: float | None = None,
     segment_ids: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    return_lse: bool = False,
     implementation: Implementation = None,
-) -> jax.Array:
+) -> Any:
     """Differentiable attention that stores no scores and repeats no keys.
 
     Args:
       q: `[..., Tq, H, D]`. Query `i` sits at position `i + Tk − Tq`, so the last query sees all
         keys. (`jax.nn.dot_product_attention` puts it at `i`.)
       k: `[..., Tk, G, D]`, where `G` divides `H`. Head `h` reads KV head `h // (H/G)`.
-      v: like `k`.
+      v: like `k`. It may have a head size of its own, which the result then has.
       causal: a query sees only the keys up to its own position.
       scale: of the scores, `D ** -0.5` by default.
       window: a causal query sees only this many keys, its own included.
       softcap: turns a score `z` into `softcap · tanh(z / softcap)`.
       segment_ids: `[..., T]`, where `Tq = Tk`. A query sees only keys with its own id.
+        Ids may be integers or booleans, in any order.
+      mask: broadcasts to `[..., H, Tq, Tk]`. A query sees only keys where it is nonzero.
+      sinks: `[H]`, one more logit in the softmax's denominator.
+      return_lse: also return the float32 `[..., Tq, H]` log-sum-exp of the visible scores, without
+        the sink.
 
     Returns:
       An array like `q`. A query that sees no key gives zeros.
+      With `return_lse`, `(out, lse)`, where such a query has `-inf`.
     """
     check = Checker("attention")
-    q = check.floats("q", q, min_rank=3)
-    k = check.floats("k", k, min_rank=3, dtype=q.dtype)
-    batch = q.shape[:-3]
-    check.that(k.shape[:-3] == batch, "k", f"have q's batch axes, {batch}", f"shape {k.shape}")
-    shared.check_heads(check, q, *k.shape[-2:])
+    q, k, v = checked_qkv(check, q=q, k=k, v=v)
     check.that(causal or window is None, "window", "be None unless causal", window)
+    options = shared.score_options(check, q.shape[-1], scale, window, softcap)
+    window = options.pop("window")
     ids = None
     if segment_ids is not None:
         lengths = q.shape[-3], k.shape[-3]
         check.that(len(set(lengths)) == 1, "segment_ids", "come with Tq = Tk", lengths)
         ids = check.broadcast("segment_ids", check.labels("segment_ids", segment_ids), q.shape[:-2])
-    return _ATTENTION(
+    out, lse = ATTENTION(
         q=q,
         k=k,
-        v=check.matching("v", v, k),
-        segment_ids=ids,
-        causal=check.flag("causal", causal),
+        v=v,
+        query_segments=ids,
+        key_segments=ids,
+        mask=checked_mask(check, mask, q, k),
+        sinks=check.weight("sinks", sinks, q.shape[-2]),
+        left=None if window is None else window - 1,
+        right=0 if check.flag("causal", causal) else None,
+        align_ends=True,
         implementation=implementation,
-        **shared.score_options(check, q.shape[-1], scale, window, softcap),
-    )[0]
+        **options,
+    )
+    return (out, lse) if check.flag("return_lse", return_lse) else out

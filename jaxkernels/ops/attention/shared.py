@@ -26,11 +26,13 @@ def score_options(
     return {"scale": score_scale(check, scale, head_dim), "window": window, "softcap": softcap}
 
 
-def check_heads(check: Checker, q: Shaped, num_kv_heads: int, head_dim: int) -> None:
+def check_heads(
+    check: Checker, q: Shaped, num_kv_heads: int, head_dim: int, name: str = "q"
+) -> None:
     fits = num_kv_heads > 0 and q.shape[-2] % num_kv_heads == 0 and q.shape[-2] > 0
-    check.that(fits, "q", f"have a multiple of the {num_kv_heads} KV heads", f"shape {q.shape}")
+    check.that(fits, name, f"have a multiple of the {num_kv_heads} KV heads", f"shape {q.shape}")
     fits = q.shape[-1] == head_dim and head_dim > 0
-    check.that(fits, "q", f"have the keys' head size, {head_dim}, above 0", f"shape {q.shape}")
+    check.that(fits, name, f"have the keys' head size, {head_dim}, above 0", f"shape {q.shape}")
 
 
 def out_and_lse(q: Shaped, **_: Any) -> dict[str, Shaped]:

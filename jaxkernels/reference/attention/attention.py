@@ -1,8 +1,12 @@
 """Dense attention, and the softmax that every attention op shares."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from jaxkernels.reference.precision import widen
 
 HIGHEST = jax.lax.Precision.HIGHEST
 
@@ -24,10 +28,10 @@ def masked_softmax(
     peak = jnp.where(empty, 0, peak)
     weights = jnp.exp(scores - peak[..., None])
     total = jnp.where(empty, 1, weights.sum(axis=-1))
-    lse = jnp.where(empty, -jnp.inf, peak + jnp.log(total))
-    if sinks is not None:
-        total = total + jnp.where(empty, 0, jnp.exp(sinks.astype(scores.dtype) - peak))
-    return weights / total[..., None], lse
+    lse, weights = peak + jnp.log(total), weights / total[..., None]
+    if sinks is not None:  # The keys' share, in a form whose gradient cannot overflow.
+        weights *= jnp.exp(jax.nn.log_sigmoid(lse - sinks.astype(lse.dtype)))[..., None]
+    return weights, jnp.where(empty, -jnp.inf, lse)
 
 
 def visible_keys(positions: Array, keys: Array, window: int | None) -> Array:
@@ -36,32 +40,59 @@ def visible_keys(positions: Array, keys: Array, window: int | None) -> Array:
     return visible if window is None else visible & (positions - keys < window)
 
 
+def visible_pairs(
+    num_queries: int,
+    num_keys: int,
+    query_segments: Array | None,
+    key_segments: Array | None,
+    mask: Array | None,
+    *,
+    left: int | None,
+    right: int | None,
+    align_ends: bool,
+) -> Array:
+    """Broadcasts to `[..., H, Tq, Tk]`.
+
+    A query sees up to `left` keys before its own position, and `right` after it. The first query
+    is at the first key, or with `align_ends` the last at the last.
+    """
+    positions = jnp.arange(num_queries) + (num_keys - num_queries if align_ends else 0)
+    ahead = jnp.arange(num_keys) - positions[:, None]
+    visible = jnp.ones(ahead.shape, bool) if mask is None else mask
+    if left is not None:
+        visible &= ahead >= -left
+    if right is not None:
+        visible &= ahead <= right
+    if query_segments is not None and key_segments is not None:
+        visible &= query_segments[..., None, :, None] == key_segments[..., None, None, :]
+    return visible
+
+
 def attention(
     q: Array,
     k: Array,
     v: Array,
-    segment_ids: Array | None,
+    sinks: Array | None,
     *,
-    causal: bool,
     scale: float,
-    window: int | None,
     softcap: float | None,
+    bias: Array | None = None,
+    **visibility: Any,
 ) -> tuple[Array, Array]:
-    """The result, and the log-sum-exp that a backward kernel needs, which has no derivative."""
+    """The result and the log-sum-exp. `visibility` is for `visible_pairs`."""
     *batch, num_queries, num_heads, head_dim = q.shape
     num_keys, num_kv_heads = k.shape[-3:-1]
-    wide = jnp.promote_types(q.dtype, jnp.float32)
-    group = num_heads // num_kv_heads
-    grouped = q.astype(wide).reshape(*batch, num_queries, num_kv_heads, group, head_dim)
-    scores = jnp.einsum("...qgrd,...kgd->...qgrk", grouped, k.astype(wide), precision=HIGHEST)
+    groups = (num_kv_heads, num_heads // num_kv_heads)
+    grouped = widen(q).reshape(*batch, num_queries, *groups, head_dim)
+    scores = jnp.einsum("...qgrd,...kgd->...grqk", grouped, widen(k), precision=HIGHEST)
+    scores = cap_scores(scale * scores.reshape(*batch, num_heads, num_queries, num_keys), softcap)
+    if bias is not None:
+        scores += bias.astype(scores.dtype)
 
-    visible = jnp.ones((num_queries, num_keys), bool)
-    if causal:
-        positions = jnp.arange(num_queries) + (num_keys - num_queries)
-        visible = visible_keys(positions[:, None], jnp.arange(num_keys), window)
-    if segment_ids is not None:
-        visible = visible & (segment_ids[..., :, None] == segment_ids[..., None, :])
-
-    weights, lse = masked_softmax(cap_scores(scale * scores, softcap), visible[..., None, None, :])
-    out = jnp.einsum("...qgrk,...kgd->...qgrd", weights, v.astype(wide), precision=HIGHEST)
-    return out.reshape(q.shape).astype(q.dtype), jax.lax.stop_gradient(lse).reshape(q.shape[:-1])
+    visible = visible_pairs(num_queries, num_keys, **visibility)
+    weights, lse = masked_softmax(scores, visible, None if sinks is None else sinks[:, None])
+    weights = weights.reshape(*batch, *groups, num_queries, num_keys)
+    out = jnp.einsum("...grqk,...kgd->...qgrd", weights, widen(v), precision=HIGHEST)
+    out, lse = out.reshape(*q.shape[:-1], v.shape[-1]), lse.swapaxes(-1, -2)
+    # This also stops a cotangent of NaN, which a merge of two such rows sends back.
+    return jnp.where(lse[..., None] == -jnp.inf, 0, out).astype(q.dtype), lse

@@ -1,49 +1,104 @@
+#include <algorithm>
+
 #include "common/call.h"
 #include "ops/attention/attention.h"
 
 namespace jk {
 namespace {
 
-void Read(const Call& call, const Buffer& out, const Buffer& lse, AttentionArgs& args) {
-  const Buffer q = call.In("q"), k = call.In("k"), v = call.In("v").ExpectLike(k);
-  Require(k.rank >= 3 && k.dtype == q.dtype && k.leading(3) == q.leading(3), "k does not fit q");
-  Require(k.dim(-3) > 0 && Max(k.dim(-3), k.dim(-2) * k.dim(-1)) < 1 << PagedArray::kWholeHead,
-          "an axis of k is empty or too long");
-  PagedCache& cache = args.cache;
-  cache.dtype = k.dtype, cache.pages = k.leading(3);
-  cache.page_size = k.dim(-3), cache.heads = k.dim(-2), cache.head_dim = k.dim(-1);
-  cache.k.head_stride = cache.head_dim;
-  cache.k.token_stride = cache.heads * cache.k.head_stride;
-  cache.k.page_stride = cache.page_size * cache.k.token_stride;
-  cache.v = cache.k;
-  cache.k.data = k.data, cache.v.data = v.data;
+using Args = DenseAttentionArgs;
 
-  ReadAttentionArgs(call, args);
-  args.out = out.ExpectLike(q).data;
+void ReadShapes(const Buffer& q, const Buffer& k, const Buffer& v, Args& args) {
+  Require(IsFloat(q.dtype) && q.size() > 0 && k.size() > 0 && v.size() > 0,
+          "q, k and v must be floats, and not empty");
+  Require(Max(q.leading(1), k.leading(1)) < Args::kMaxRows &&
+              Max(q.dim(-3), k.dim(-3)) < Args::kMaxLength &&
+              Max(q.dim(-1), v.dim(-1)) < Args::kMaxDim,
+          "an axis of q, k or v is too long");
+  args.dtype = q.dtype, args.batches = q.leading(3);
+  args.queries = q.dim(-3), args.heads = q.dim(-2), args.head_dim = q.dim(-1);
+  args.keys = k.dim(-3), args.kv_heads = k.dim(-2), args.value_dim = v.dim(-1);
+  Require(k.leading(3) == args.batches && args.heads % args.kv_heads == 0, "k does not fit q");
+  args.group = args.heads / args.kv_heads;
+  args.q = q.data;
+  args.k = k.Expect(q.dtype, k.leading(1) * args.head_dim).data;
+  args.v = v.Expect(q.dtype, k.leading(1) * args.value_dim).data;
+}
+
+// A query sees up to `left` keys before its own position, and `right` after it.
+void ReadBand(const Call& call, Args& args) {
+  const int64_t origin = call.Flag("align_ends") ? args.keys - args.queries : 0;
+  const auto reach = [&](const char* side) {
+    return std::clamp<int64_t>(call.Has(side) ? call.Int(side) : INT32_MAX, INT32_MIN, INT32_MAX);
+  };
+  args.lowest = std::clamp<int64_t>(origin - reach("left"), -args.queries, args.keys);
+  args.highest = std::clamp<int64_t>(origin + reach("right"), -args.queries, args.keys);
+}
+
+AttentionMask ReadMask(const Buffer& buffer, const Buffer& q, const Args& args) {
+  AttentionMask mask;
+  if (!buffer) return mask;
+  Require(buffer.rank == q.rank, "mask must have as many axes as q");
+  const auto length = [&](int axis, int whole) -> int {
+    Require(buffer.dim(axis) == 1 || buffer.dim(axis) == whole, "mask does not broadcast");
+    return buffer.dim(axis);
+  };
+  mask.data = buffer.Expect(DType::kBool, buffer.size()).as<const uint8_t>();
+  mask.heads = length(-3, args.heads), mask.queries = length(-2, args.queries);
+  mask.keys = length(-1, args.keys);
+
+  for (int axis = 0, runs = 0, outer = args.batches; axis < q.rank - 3; ++axis) {
+    const int size = length(axis, q.dim(axis)), inner = outer / q.dim(axis);
+    if (size > 1) {
+      if (runs == 0 || mask.runs[runs - 1].stride != outer) ++runs;
+      Require(runs <= AttentionMask::kMaxRuns, "mask broadcasts over too many separate axes");
+      mask.runs[runs - 1] = {inner, mask.runs[runs - 1].size * size};
+      mask.planes *= size;
+    }
+    outer = inner;
+  }
+  return mask;
+}
+
+void Read(const Call& call, const Buffer& out, const Buffer& lse, Args& args) {
+  const Buffer q = call.In("q"), k = call.In("k");
+  ReadShapes(q, k, call.In("v"), args);
+  args.out = out.Expect(q.dtype, q.leading(1) * args.value_dim).data;
   args.lse = lse.Expect(DType::kFloat32, q.leading(1)).as<float>();
-  args.sequences = 1, args.capacity = cache.page_size;
-  args.causal = call.Flag("causal");
-  const Buffer segments = call.OptionalIn("segment_ids");
-  Require(!segments || args.tokens == args.capacity, "segments need as many queries as keys");
-  args.segments = segments.Expect(DType::kInt32, q.leading(2)).as<const int32_t>();
+  args.scale = call.Float("scale");
+  args.softcap = call.Has("softcap") ? call.Float("softcap") : 0;
+  args.sinks = call.OptionalIn("sinks").Floats(args.heads);
+
+  ReadBand(call, args);
+  const Buffer query_ids = call.OptionalIn("query_segments");
+  const Buffer key_ids = call.OptionalIn("key_segments");
+  Require(bool(query_ids) == bool(key_ids), "segments are for both queries and keys");
+  args.query_segments = query_ids.Expect(DType::kInt32, q.leading(2)).as<const int32_t>();
+  args.key_segments = key_ids.Expect(DType::kInt32, k.leading(2)).as<const int32_t>();
+  args.mask = ReadMask(call.OptionalIn("mask"), q, args);
+
+  const Buffer scratch = call.Out("scratch");
+  args.scratch_bytes = scratch.size();
+  args.scratch = scratch.Expect(DType::kUint8, args.scratch_bytes).data;
 }
 
 }  // namespace
 
 JK_HANDLER(attention) {
-  AttentionArgs args;
+  DenseAttentionArgs args;
   Read(call, call.Out("out"), call.Out("lse"), args);
-  Attend(call.device, args);
+  Attention(call.device, args);
 }
 
 JK_HANDLER(attention_backward) {
-  const Buffer q = call.In("q"), k = call.In("k");
+  const Buffer out = call.In("out"), lse = call.In("lse");
   AttentionBackwardArgs args;
-  Read(call, call.In("out"), call.In("lse"), args);
-  args.out_grad = call.In("out_grad").ExpectLike(q).data;
-  args.q_grad = call.Out("q_grad").ExpectLike(q).data;
-  args.k_grad = call.Out("k_grad").ExpectLike(k).data;
-  args.v_grad = call.Out("v_grad").ExpectLike(k).data;
+  Read(call, out, lse, args);
+  args.out_grad = call.In("out_grad").ExpectLike(out).data;
+  args.lse_grad = call.OptionalIn("lse_grad").ExpectLike(lse).as<const float>();
+  args.q_grad = call.Out("q_grad").ExpectLike(call.In("q")).data;
+  args.k_grad = call.Out("k_grad").ExpectLike(call.In("k")).data;
+  args.v_grad = call.Out("v_grad").ExpectLike(call.In("v")).data;
   AttentionBackward(call.device, args);
 }
 

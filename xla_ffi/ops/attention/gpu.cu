@@ -2,8 +2,10 @@
 
 namespace jk {
 
+void Attention(const Device&, const DenseAttentionArgs&) { Require(false, "no GPU kernel"); }
+
 void AttentionBackward(const Device&, const AttentionBackwardArgs&) {
-  Require(false, "on a GPU, the backward pass is lowered to cuDNN or XLA and not to this handler");
+  Require(false, "no GPU kernel");
 }
 
 }  // namespace jk

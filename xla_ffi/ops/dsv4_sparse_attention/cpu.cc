@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "attention/cpu_tiles.h"
+#include "attention/cpu_pages.h"
 #include "ops/dsv4_sparse_attention/dsv4_sparse_attention.h"
 
 namespace jk {
@@ -24,15 +24,15 @@ void ReadSlot(const Pages& pages, int slot, float* to) {
 // Absent slots are left out of the tiles, so nothing needs a mask.
 void AttendHeads(const AttentionArgs& args, const SlotLists& lists, const QueryBlock& block,
                  Arena arena) {
-  BlockAttention attention(args, block, arena);
+  BlockAttention attention(QueriesOf(args), RowsOf(args, block), arena);
   const RowTerms terms(args, block);
-  const Matrix tile = attention.tile, scores = attention.scores;
+  const Matrix tile = attention.tile;
   int keys = 0;
   const auto flush = [&] {
-    Multiply(scores, AsIs(tile), attention.q, keys, block.rows, Pages::kWidth, false);
-    terms.Adjust(0, keys, scores);
+    attention.Score(keys);
+    terms.Adjust(0, keys, attention.scores);
     attention.Absorb(keys);
-    Multiply(attention.out, Transposed(tile), scores, Pages::kWidth, block.rows, keys, true);
+    attention.AddValues(Transposed(tile), keys);
     keys = 0;
   };
   for (const SlotList& list : {lists.main, lists.extra}) {
@@ -50,9 +50,9 @@ void AttendHeads(const AttentionArgs& args, const SlotLists& lists, const QueryB
 }  // namespace cpu
 
 void Dsv4SparseAttention(const Device& device, const AttentionArgs& args, const SlotLists& lists) {
-  cpu::RequireArenas(args);
+  const cpu::Arenas arenas = cpu::ArenasOf(args);
   const int64_t blocks = CeilDiv(args.heads, cpu::kBlockRows), tasks = args.tokens * blocks;
-  cpu::RunTasks(device, args, tasks, tasks * cpu::kChunkCost, [&](int64_t task, cpu::Arena arena) {
+  arenas.Run(device, tasks, tasks * cpu::kChunkCost, [&](int64_t task, cpu::Arena arena) {
     const int first_head = task % blocks * cpu::kBlockRows;
     cpu::AttendHeads(args, lists, HeadBlock(args, task / blocks, first_head, cpu::kBlockRows),
                      arena);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "attention/cpu_tiles.h"
+#include "attention/cpu_pages.h"
 
 namespace jk {
 namespace cpu {
@@ -23,11 +23,11 @@ class Decode {
     const int64_t per_sequence = int64_t{args_.cache.heads} * max_pieces_;
     int64_t keys = 0;
     for (int s = 0; s < args_.AllSequences(); ++s) keys += Keys(args_.Describe(s));
-    RunTasks(device, args_, args_.AllSequences() * per_sequence, 2 * keys * args_.heads * dim_,
-             [&](int64_t task, Arena arena) {
-               const int kv_heads = args_.cache.heads, own = task % per_sequence;
-               RunPiece(task / per_sequence, own % kv_heads, own / kv_heads, arena);
-             });
+    ArenasOf(args_).Run(device, args_.AllSequences() * per_sequence, 2 * keys * args_.heads * dim_,
+                        [&](int64_t task, Arena arena) {
+                          const int kv_heads = args_.cache.heads, own = task % per_sequence;
+                          RunPiece(task / per_sequence, own % kv_heads, own / kv_heads, arena);
+                        });
     const int64_t rows = int64_t{args_.AllSequences()} * args_.heads;
     if (max_pieces_ == 1 || rows == 0) return;
     const int64_t pieces = Min<int64_t>(keys / args_.AllSequences() / kMinPieceKeys, max_pieces_);
@@ -62,10 +62,9 @@ class Decode {
       block.end = Min<int64_t>(block.begin + share, block.end);
       const QueryRow first(args_, block, 0);
       float peak[kBlockRows], total[kBlockRows];
-      for (int row = 0; row < block.rows; ++row) {
-        ReadRow(args_, args_.q, first.index + row, q[row]);
-        peak[row] = -Infinity(), total[row] = block.bad ? NaN() : 0;
-      }
+      std::fill_n(peak, block.rows, -Infinity());
+      std::fill_n(total, block.rows, block.bad ? NaN() : 0);
+      ReadRows(args_.dtype, args_.q, RowsOf(args_, block), args_.cache.head_dim, q);
       std::fill(out[0], out[block.rows], 0.0f);
 
       for (int key = block.begin; key < block.end; key += kDecodeKeys) {
@@ -88,7 +87,7 @@ class Decode {
 
       for (int row = 0; row < block.rows; ++row) {
         if (pieces == 1) {
-          FinishRow(args_, first.index + row, out[row], peak[row], total[row]);
+          Finish(first.index + row, out[row], peak[row], total[row]);
         } else {
           float* end = std::copy_n(out[row], dim_, Partial(s, first.head + row, piece));
           end[0] = peak[row], end[1] = total[row];
@@ -102,8 +101,7 @@ class Decode {
     const float scale = args_.scale * args_.cache.k.Scale(kv_head), cap = args_.softcap;
     for (int i = 0; i < kDecodeKeys; i += kLanes) {
       const Ints key = LaneIds() + i;
-      Floats z = Load(scores + i) * scale;
-      if (cap > 0) z = cap * Tanh(z * (1 / cap));
+      Floats z = Capped(Load(scores + i) * scale, cap);
       if (args_.slopes) z += args_.slopes[head] * __builtin_convertvector(key + distance, Floats);
       Store(scores + i, key < keys ? z : -Infinity());
     }
@@ -143,7 +141,12 @@ class Decode {
         Store(sum + d, (piece > 0 ? Load(sum + d) : Floats{}) + weight * Load(partial + d));
       }
     }
-    FinishRow(args_, int64_t{sequence.first_token} * args_.heads + head, sum, peak, total);
+    Finish(int64_t{sequence.first_token} * args_.heads + head, sum, peak, total);
+  }
+
+  void Finish(int64_t index, float* values, float peak, float total) const {
+    const float value_scale = args_.cache.v.Scale(index % args_.heads / args_.group);
+    QueriesOf(args_).Finish(index, values, peak, total, value_scale);
   }
 
   const AttentionArgs& args_;
@@ -151,42 +154,17 @@ class Decode {
   int max_pieces_;
 };
 
-bool AllFinite(Matrix values, int rows, int columns) {
-  Floats zero = {};
-  for (int row = 0; row < rows; ++row) {
-    Floats own = {};
-    for (int i = 0; i < columns; i += kLanes) own += Load(values[row] + i) * 0.0f;
-    zero += own;
-  }
-  return Sum(zero) == 0;
-}
-
-// The product with the values, for a tile in which a weight of 0 must not meet a NaN.
-void AddVisibleValues(const RowTerms& terms, int first_key, int keys, int rows, Strided values,
-                      Matrix weights, Matrix out, int head_dim) {
-  for (int key = 0; key < keys; ++key) {
-    for (int row = 0; row < rows; row += kLanes) {
-      const Ints visible = terms.Visible(row, first_key + key);
-      for (int d = 0; d < head_dim; ++d) {
-        const float value = values.data[d * values.row_stride + key * values.column_stride];
-        const Floats sum = Load(out[d] + row);
-        Store(out[d] + row, visible ? sum + value * Load(weights[key] + row) : sum);
-      }
-    }
-  }
-}
-
 void PrefillBlock(const AttentionArgs& args, const QueryBlock& block, Arena arena) {
-  const int head_dim = args.cache.head_dim, rows = block.rows;
-  BlockAttention attention(args, block, arena);
-  const Matrix tile = attention.tile, scores = attention.scores, out = attention.out;
+  const int head_dim = args.cache.head_dim;
+  BlockAttention attention(QueriesOf(args), RowsOf(args, block), arena);
+  if (block.bad) attention.Spoil();
+  const Matrix tile = attention.tile;
   const RowTerms terms(args, block);
   for (int key = block.begin; key < block.end; key += kBlockKeys) {
     const int keys = Min(kBlockKeys, block.end - key);
-    if (!terms.SeesAny(key, keys)) continue;
     ReadKeys(args, args.cache.k, block, key, keys, NaN(), tile);
-    Multiply(scores, AsIs(tile), attention.q, keys, rows, head_dim, false);
-    terms.Adjust(key, keys, scores);
+    attention.Score(keys);
+    terms.Adjust(key, keys, attention.scores);
     attention.Absorb(keys);
 
     const bool split = !args.cache.v.contiguous();
@@ -197,14 +175,15 @@ void PrefillBlock(const AttentionArgs& args, const QueryBlock& block, Arena aren
       ReadKeys(args, args.cache.v, block, key, keys, 0, stored);
     }
     const Strided values = split ? AsIs(stored) : Transposed(stored);
-    if (terms.NeedsMask(key, keys) &&
+    if (block.NeedsMask(key, keys) &&
         !AllFinite(stored, split ? head_dim : keys, split ? keys : head_dim)) {
-      AddVisibleValues(terms, key, keys, rows, values, scores, out, head_dim);
+      attention.AddVisibleValues(values, keys,
+                                 [&](int row, int i) { return terms.Visible(row, key + i); });
     } else {
-      Multiply(out, values, scores, head_dim, rows, keys, true);
+      attention.AddValues(values, keys);
     }
   }
-  attention.Finish();
+  attention.Finish(args.cache.v.Scale(block.kv_head));
 }
 
 void Prefill(const Device& device, const AttentionArgs& args) {
@@ -215,7 +194,7 @@ void Prefill(const Device& device, const AttentionArgs& args) {
   }
   const int64_t numbers = args.BlockNumbers(kBlockRows), kv_heads = args.cache.heads;
   // Later rows see more keys, so they go first. Neighbouring tasks read the same keys.
-  RunTasks(device, args, numbers * kv_heads, cost * 8, [&](int64_t task, Arena arena) {
+  ArenasOf(args).Run(device, numbers * kv_heads, cost * 8, [&](int64_t task, Arena arena) {
     const int number = numbers - 1 - task % numbers;
     const int s = args.LastSequence(0, args.AllSequences(), [&](int s) {
       return args.FirstBlockNumber(s, kBlockRows) <= number;
@@ -233,7 +212,7 @@ void FillUnownedRows(const AttentionArgs& args) {
     for (int i = 0; i <= args.sequences; ++i) malformed |= args.BadStart(starts, i);
     const int64_t first = batch * args.tokens + (malformed ? 0 : starts[args.sequences]);
     for (int64_t row = first * args.heads; row < (batch + 1) * args.tokens * args.heads; ++row) {
-      FinishRow(args, row, args.scratch, 0, malformed ? NaN() : 0);
+      QueriesOf(args).Finish(row, args.scratch, 0, malformed ? NaN() : 0, 1);
     }
   }
 }
@@ -242,9 +221,8 @@ void FillUnownedRows(const AttentionArgs& args) {
 }  // namespace cpu
 
 void Attend(const Device& device, const AttentionArgs& args) {
-  cpu::RequireArenas(args);
-  if (args.lengths) cpu::Decode(args).Run(device);
-  if (args.sequences > 0 && (args.starts || !args.lengths)) cpu::Prefill(device, args);
+  cpu::Decode(args).Run(device);
+  if (args.starts && args.sequences > 0) cpu::Prefill(device, args);
   if (args.starts) cpu::FillUnownedRows(args);
 }
 
