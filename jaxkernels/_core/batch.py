@@ -42,10 +42,12 @@ def rule(
     places = {name: call.axes(op.operands[name]).first_token_axis for name in call.operands}
     result_places = [call.axes(op.results[name]).first_token_axis for name in names]
     if None not in result_places and all(places[name] is not None for name in mapped):
-        folded = [
-            x if place is None else jnp.moveaxis(in_front(x, dim), 0, place)
-            for x, dim, place in zip(arrays, dims, places.values(), strict=True)
-        ]
+        folded = list(arrays)
+        for i, (name, place) in enumerate(places.items()):
+            if place is not None:
+                shared = name in op.broadcast and name not in mapped
+                x = arrays[i][None] if shared else in_front(arrays[i], dims[i])
+                folded[i] = jnp.moveaxis(x, 0, place)
         return op.primitive.bind(*explicit.unify(call, folded), call=call), result_places
 
     # No kernel takes a batch of tables, weights or caches.

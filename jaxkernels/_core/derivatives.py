@@ -80,7 +80,8 @@ def jvp(
         names = list(call.results(primals))
         arguments = call.arguments(primals)
         unneeded = backward.unneeded(**arguments) if backward.unneeded else ()
-        values = zip([*call.operands, *names], [*primals, *results], strict=True)
+        outcomes = [f"{name}_after" if name in call.operands else name for name in names]
+        values = zip([*call.operands, *outcomes], [*primals, *results], strict=True)
         saved = {n: v for n, v in values if n in backward.op.operands and n not in unneeded}
         outputs = tuple((names[i], totals[i].aval) for i in smooth)
         linear = _Linearized(call, tuple(saved), tuple(covered), outputs)

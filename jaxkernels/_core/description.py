@@ -18,7 +18,8 @@ class Backward:
 
     `op` takes the forward operands and results that it lists under the same names, a cotangent
     `<result>_grad` for each result, the forward options, and `wrt`, the operands whose gradients
-    are wanted. `gradients` names its result for each operand that it covers; the tangents of the
+    are wanted. An operand that was updated in place is `<name>` as it came, and `<name>_after` as
+    it left. `gradients` names the result for each operand that it covers; the tangents of the
     others go through the reference.
     """
 
@@ -50,6 +51,8 @@ class Description:
     # Factors that are not simply the greatest common divisor of their axes.
     factor_sizes: Callable[..., Mapping[str, int]] | None = None
     split_tokens: bool = True
+    # Operands in which an axis of size 1 stands for any size, and is never copied out to it.
+    broadcast: tuple[str, ...] = ()
     # Without either of these, derivatives come from the reference.
     backward: Backward | None = None
     no_derivative: str | None = None  # the reason, for the error

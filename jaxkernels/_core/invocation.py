@@ -84,6 +84,7 @@ class Invocation:
             {name: (self.axes(op.results[name]), r) for name, r in self.results(arrays).items()},
             op.factor_sizes(**self.arguments(arrays)) if op.factor_sizes else {},
             op.split_tokens,
+            op.broadcast,
         )
 
     def to_json(self) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -80,6 +80,7 @@ class Signature:
         results: Mapping[str, tuple[Axes, Shaped]],
         sizes: Mapping[str, int],
         split_tokens: bool,
+        broadcast: Collection[str],
     ) -> "Signature":
         rank = max(axes.token_rank(len(array.shape)) for axes, array in operands.values())
         tokens = [f"token axis {i}" if split_tokens else None for i in range(rank)]
@@ -88,13 +89,18 @@ class Signature:
             special: dict[str, list[str | None]] = {TOKENS: tokens, WHOLE: [None]}
             return tuple(factor for name in names for factor in special.get(name, [name]))
 
+        def factors(name: str, axes: Axes, shape: tuple[int, ...]) -> tuple[str | None, ...]:
+            if not shape:  # A scalar may stand in for any array, as a cache's scale does.
+                return ()
+            pairs = zip(expand(axes.dims), shape, strict=True)
+            return tuple(None if name in broadcast and size == 1 else f for f, size in pairs)
+
         def layouts(arrays: Mapping[str, tuple[Axes, Shaped]]) -> tuple[Layout, ...]:
-            # A scalar may stand in for any array, as a cache's scale does.
             return tuple(
                 Layout(
                     name,
                     array.shape,
-                    expand(axes.dims) if array.shape else (),
+                    factors(name, axes, array.shape),
                     tuple(factor for factor in expand(axes.summed) if factor),
                 )
                 for name, (axes, array) in arrays.items()
