@@ -59,6 +59,15 @@ function(add_backend name)
   install(TARGETS ${name} LIBRARY DESTINATION jaxkernels)
 endfunction()
 
+# Without JAXKERNELS_BACKENDS, a machine that cannot have one back end still gets the others.
+macro(give_up backend level)
+  if(backends)
+    message(FATAL_ERROR "JAXKERNELS_BACKENDS asks for ${backend}, but " ${ARGN})
+  endif()
+  message(${level} "Not building the ${backend} back end (the CPU one is built): " ${ARGN})
+  return()
+endmacro()
+
 include(cmake/cpu.cmake)
 include(cmake/cuda.cmake)
 include(cmake/rocm.cmake)

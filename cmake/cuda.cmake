@@ -5,12 +5,8 @@ endif()
 find_program(nvcc NAMES $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
              PATH_SUFFIXES bin NO_CACHE)
 if(NOT nvcc)
-  if(backends)
-    message(FATAL_ERROR "JAXKERNELS_BACKENDS asks for cuda, but nvcc was not found: set CUDA_HOME")
-  endif()
-  return()
+  give_up(cuda STATUS "nvcc was not found: set CUDA_HOME")
 endif()
-set(CMAKE_CUDA_COMPILER "${nvcc}")
 
 # CUDAARCHS chooses. Otherwise build for the visible GPUs, or for sm_80 with PTX for later ones.
 if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
@@ -31,6 +27,42 @@ if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   endif()
 endif()
 
+set(architectures ${CMAKE_CUDA_ARCHITECTURES})
+if(NOT architectures)
+  set(architectures $ENV{CUDAARCHS})
+endif()
+string(REGEX MATCHALL "[0-9]+[af]?" architectures "${architectures}")
+
+# CMake, or the build, would stop at an nvcc that cannot do the job, so it is tried first.
+set(remedy "install a newer CUDA toolkit, and set CUDA_HOME to it")
+set(oldest 12.0)
+if("89" IN_LIST architectures)
+  set(oldest 12.1)  # for Ada's FP8 conversions
+endif()
+execute_process(COMMAND "${nvcc}" --version OUTPUT_VARIABLE banner ERROR_QUIET)
+if(banner MATCHES "release ([0-9]+\\.[0-9]+)" AND CMAKE_MATCH_1 VERSION_LESS oldest)
+  give_up(cuda WARNING "${nvcc} is version ${CMAKE_MATCH_1}, and the CUDA kernels need ${oldest} "
+                       "or later here: ${remedy}")
+endif()
+
+separate_arguments(trial_flags UNIX_COMMAND "$ENV{CUDAFLAGS} ${CMAKE_CUDA_FLAGS}")
+if(CMAKE_CUDA_HOST_COMPILER)
+  list(APPEND trial_flags -ccbin "${CMAKE_CUDA_HOST_COMPILER}")
+elseif(NOT "$ENV{CUDAHOSTCXX}" STREQUAL "")
+  list(APPEND trial_flags -ccbin "$ENV{CUDAHOSTCXX}")
+endif()
+file(WRITE "${PROJECT_BINARY_DIR}/trial.cu" "__global__ void Trial() {}\n")
+foreach(architecture IN LISTS architectures)
+  execute_process(COMMAND "${nvcc}" ${trial_flags} -std=c++17 -arch=sm_${architecture} -cubin trial.cu
+                  WORKING_DIRECTORY "${PROJECT_BINARY_DIR}" OUTPUT_QUIET ERROR_VARIABLE complaint
+                  RESULT_VARIABLE failed)
+  if(failed)
+    string(REGEX MATCH "[^\n]*(fatal|error)[^\n\\\\]*" complaint "${complaint}")
+    give_up(cuda WARNING "${nvcc} cannot compile CUDA for sm_${architecture} (${complaint}): ${remedy}")
+  endif()
+endforeach()
+
+set(CMAKE_CUDA_COMPILER "${nvcc}")
 enable_language(CUDA)
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)

@@ -2,15 +2,6 @@ if(backends AND NOT "rocm" IN_LIST backends)
   return()
 endif()
 
-# Without JAXKERNELS_BACKENDS, a machine that cannot have this back end still gets the others.
-macro(give_up level)
-  if(backends)
-    message(FATAL_ERROR "JAXKERNELS_BACKENDS asks for rocm, but " ${ARGN})
-  endif()
-  message(${level} "Not building the ROCm back end: " ${ARGN})
-  return()
-endmacro()
-
 set(rocm_root "$ENV{ROCM_PATH}")
 if(NOT rocm_root)
   set(rocm_root /opt/rocm)
@@ -23,7 +14,8 @@ else()
 endif()
 find_library(hip_runtime amdhip64 HINTS "${rocm_root}/lib" NO_CACHE)
 if(NOT hip_clang OR NOT hip_runtime)
-  give_up(STATUS "ROCm's clang++ and libamdhip64 were not both found in ${rocm_root}: set ROCM_PATH")
+  give_up(rocm STATUS "ROCm's clang++ and libamdhip64 were not both found in ${rocm_root}: "
+                      "set ROCM_PATH")
 endif()
 
 # HIPARCHS chooses. Otherwise build for the visible GPUs, or for every supported one.
@@ -44,8 +36,8 @@ if(NOT architectures)
 endif()
 foreach(architecture IN LISTS architectures)
   if(NOT architecture IN_LIST supported)
-    give_up(WARNING "${architecture} is not supported: the kernels need 64 lanes and MFMA, and are "
-                    "written for gfx90a (MI200) and gfx942 (MI300)")
+    give_up(rocm WARNING "${architecture} is not supported: the kernels need 64 lanes and MFMA, and "
+                         "are written for gfx90a (MI200) and gfx942 (MI300)")
   endif()
 endforeach()
 

@@ -78,6 +78,8 @@ def test_a_gguf_file_with_another_tokenizer_quantised_on_loading(tmp_path, capsy
         (["--raw", ""], "is empty"),
         (["x" * 300], "context of 256"),
         (["caf\udce9"], "not valid Unicode"),  # a Latin-1 byte in the arguments
+        (["--max-positions", "20", "x" * 30], "context of 20"),
+        (["--max-positions", "0", "x"], "max_positions"),
         (["--top-p", "2", "x"], "top_p"),
         (["--raw", "--system", "y", "x"], "--system"),
         (["--model", "./nowhere", "x"], "no such folder"),
@@ -88,6 +90,23 @@ def test_an_error_is_one_line(capsys, arguments, message):
     out, err = capsys.readouterr()
     assert not out
     assert re.fullmatch(f"jaxkernels: error: .*{message}.*\n", err)
+
+
+@pytest.mark.parametrize("to_terminal", [True, False])
+def test_control_characters_are_shown_to_a_terminal(capsys, monkeypatch, to_terminal):
+    text = "a\x1b[2J\x07\r\x9b\tb\n"
+    ids = models.load_tokenizer(DATA / "qwen3").encode(text)
+    monkeypatch.setattr(models, "stream", lambda *_, **__: ([token] for token in ids))
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: to_terminal)
+    assert cli.main(["generate", *MODEL, "x"]) == 0
+    shown = "a\\x1b[2J\\x07\\x0d\\x9b\tb\n"
+    assert capsys.readouterr().out == (shown if to_terminal else text) + "\n"
+
+
+def test_control_characters_are_shown_in_an_error(tmp_path, capsys):
+    (tmp_path / "\x1b[2J.gguf").touch()
+    assert cli.main(["generate", "--model", str(tmp_path), "x"]) == 1
+    assert "/\\x1b[2J.gguf" in capsys.readouterr().err
 
 
 def test_a_missing_extra_gets_the_remedy(capsys, monkeypatch):
