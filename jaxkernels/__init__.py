@@ -2,6 +2,7 @@
 
 from jaxkernels import dsv4
 from jaxkernels._core.export import export_checks
+from jaxkernels._core.fuse import fuse
 from jaxkernels.arrays.kv_cache import KVCache
 from jaxkernels.arrays.quantized_tensor import QuantizedTensor
 from jaxkernels.ops.argmax import argmax
@@ -34,6 +35,7 @@ __all__ = [
     "dsv4",
     "embedding",
     "export_checks",
+    "fuse",
     "geglu",
     "linear",
     "paged_attention",

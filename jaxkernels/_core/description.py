@@ -62,7 +62,7 @@ class Description:
     scratch: Shapes | None = None
     # Takes the back end's name first. Replaces the plain `call_kernel`, on local shards.
     lower: Callable[..., Any] | None = None
-    # Operands that a GPU kernel may read while the kernel before it in a sequence is running.
+    # Operands that a GPU kernel may read while the kernel before it in a fused call is running.
     read_early: tuple[str, ...] = ()
     primitive: Primitive = field(init=False)
 

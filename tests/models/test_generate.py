@@ -146,7 +146,7 @@ def test_the_cpu_takes_no_step_once_every_sequence_has_ended():
 
 
 @pytest.mark.parametrize("batch", [1, 32])
-def test_a_decode_step_is_six_calls_a_layer_or_one_sequence(batch):
+def test_a_decode_step_is_six_calls_a_layer_or_one_in_all(batch):
     config = dataclasses.replace(
         tiny("qwen3").config, features=64, hidden_features=128, head_dim=64
     )
@@ -158,7 +158,7 @@ def test_a_decode_step_is_six_calls_a_layer_or_one_sequence(batch):
     expected = {"linear_fused": 4 * layers + 1, "argmax": 1}
     expected |= {"rope_qkv_to_cache": layers, "paged_attention": layers}
     if "cuda" in jax.devices()[0].client.platform_version:
-        expected = {"sequence": 1}
+        expected = {"fuse": 1}
     assert kernels(steps.decode.lower(weights, state, request, 1).compile()) == expected
 
 

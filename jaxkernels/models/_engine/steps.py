@@ -11,7 +11,6 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 import jaxkernels as jk
 from jaxkernels import blocks
-from jaxkernels._core.sequence import in_sequence
 from jaxkernels.models._decoder import Decoder
 from jaxkernels.nnx import PagedCache
 
@@ -69,8 +68,6 @@ class Steps:
         self.mesh: Any = replicated.mesh if isinstance(replicated, NamedSharding) else None
         device: Any = next(iter(replicated.device_set))
         self.platform: str = device.platform
-        # Only there do the kernels of a sequence overlap.
-        self._in_sequence = self.mesh is None and "cuda" in device.client.platform_version
         # Fixed, so that a program's results are exactly what it was compiled to take.
         state = State(by_head, *[replicated] * 4)  # type: ignore[arg-type, call-arg]
         self.start = jax.jit(_start, static_argnums=range(6), out_shardings=state)
@@ -80,8 +77,6 @@ class Steps:
             static_argnums=3,
             donate_argnums=1,
             out_shardings=(state, replicated),
-            # XLA counts a sequence as one command, and would make no graph of so few.
-            compiler_options={"xla_gpu_graph_min_graph_size": 1} if self._in_sequence else None,
         )
 
     def put(self, tree: Any) -> Any:
@@ -135,10 +130,8 @@ class Steps:
             jnp.where(state.active, state.positions + 1, 0),
         )
         state = state._replace(count=state.count + 1)
-        draw = functools.partial(
-            self._draw, weights, state, request, state.tokens, state.positions, pages
-        )
-        caches, tokens = in_sequence(draw, "cuda") if self._in_sequence else draw()
+        draw = jk.fuse(self._draw)
+        caches, tokens = draw(weights, state, request, state.tokens, state.positions, pages)
         positions = state.positions + state.active.astype(jnp.int32)
         active = state.active & _continues(request, tokens, positions)
         emitted = jnp.where(state.active, tokens, NO_TOKEN)

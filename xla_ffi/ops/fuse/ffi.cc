@@ -1,4 +1,4 @@
-// Several calls in one, as jaxkernels/_core/sequence.py gathers them.
+// Several calls in one, as jaxkernels/_core/fused_call.py gathers them.
 //
 // Buffers are named by number. Step i has the options of a call of its own, prefixed with "i.", and
 // "i.buffers", which gives the number, rank and shape of each of its operands and then its results.
@@ -85,7 +85,7 @@ class Step final : public Call {
 
 }  // namespace
 
-JK_HANDLER(sequence) {
+JK_HANDLER(fuse) {
   std::vector<SharedBuffer> shared;
   while (true) {
     const std::string name = std::to_string(shared.size());

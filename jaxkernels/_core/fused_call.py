@@ -1,40 +1,35 @@
-"""Joins consecutive kernels of a function into one custom call.
+"""Joins the consecutive FFI calls of a jaxpr into one, whose steps they become.
 
 XLA starts a custom call only when the one before it has ended. Within one call, a kernel can start
 early and fetch its weights while it waits, which hides much of the latency of a decode step.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal, primitives
+from jax.extend.core import JaxprEqn, Literal
 
-from jaxkernels._core import lowering
 from jaxkernels._core.backends import TARGET_PREFIX
-from jaxkernels._core.invocation import OPS, Invocation
+from jaxkernels._core.description import OPS
 
-T = TypeVar("T")
-
-
-def in_sequence(function: Callable[[], T], platform: str) -> T:
-    """`function()`, inside a program that is compiled for one device of `platform`.
-
-    The result has no derivative and no batching rule.
-    """
-    traced, shapes = jax.make_jaxpr(function, return_shape=True)()
-    lowered = jax.make_jaxpr(lambda: _evaluate(traced, [], functools.partial(_lower, platform)))()
-    results = _evaluate(lowered, [], _Joiner(lowered.jaxpr))
-    return jax.tree.unflatten(jax.tree.structure(shapes), map(_as_array, results))
+TARGET = TARGET_PREFIX + "fuse"
+# XLA makes no CUDA graph of fewer commands than this, and counts a custom call as one.
+_GRAPH_COMMANDS = 5
 
 
-def _evaluate(
+def join(closed: Any, arguments: Sequence[Any]) -> list[Any]:
+    return [_as_array(result) for result in evaluate(closed, arguments, _Joiner(closed.jaxpr))]
+
+
+def evaluate(
     closed: Any, arguments: Sequence[Any], apply: Callable[[JaxprEqn, list[Any]], Sequence[Any]]
 ) -> list[Any]:
+    """Runs a jaxpr, with `apply` for each equation."""
     jaxpr = closed.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
 
@@ -46,23 +41,11 @@ def _evaluate(
     return read(jaxpr.outvars)
 
 
-def _bind(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:
+def bind(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:
     primitive = equation.primitive
     with equation.ctx.manager:
         results = primitive.bind(*arguments, **primitive.get_bind_params(equation.params))
     return results if primitive.multiple_results else [results]
-
-
-def _lower(platform: str, equation: JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
-    """Replaces an op by what it lowers to: FFI calls, XLA's operations, or other ops."""
-    call = equation.params.get("call")
-    if equation.primitive is primitives.jit_p:
-        inner = equation.params["jaxpr"]
-    elif isinstance(call, Invocation) and (native := lowering.native(call, platform)):
-        inner = jax.make_jaxpr(native)(*arguments)
-    else:
-        return _bind(equation, arguments)
-    return _evaluate(inner, arguments, functools.partial(_lower, platform))
 
 
 @dataclasses.dataclass
@@ -73,7 +56,7 @@ class _Buffer:
     value: Any = None  # the result, once the call is made
 
 
-class _Sequence:
+class _FusedCall:
     """One custom call, to which steps are added until one of its results is needed."""
 
     def __init__(self) -> None:
@@ -101,24 +84,43 @@ class _Sequence:
         operands = {n: b.operand for n, b in enumerate(self.buffers) if b.operand is not None}
         results = {n: b.result for n, b in enumerate(self.buffers) if b.result is not None}
         aliases = {list(operands).index(n): i for i, n in enumerate(results) if n in operands}
-        values = jax.ffi.ffi_call(
-            TARGET_PREFIX + "sequence", list(results.values()), input_output_aliases=aliases
-        )(
+        zero = _zero_from_commands() if self.steps >= _GRAPH_COMMANDS else None
+        distinct = {id(array): array for array in operands.values()}
+        copies = {key: _copy_indices(array, zero) for key, array in distinct.items()}
+        operands = {number: copies[id(array)] for number, array in operands.items()}
+        if zero is not None:
+            operands[len(self.buffers)] = zero
+        values = jax.ffi.ffi_call(TARGET, list(results.values()), input_output_aliases=aliases)(
             *operands.values(),
-            op="sequence",
+            op="fuse",
             operands=" ".join(map(str, operands)),
             results=" ".join(map(str, results)),
             steps=np.int64(self.steps),
             **self.options,
         )
         for number, value in zip(results, values, strict=True):
-            self.buffers[number].value = value
+            self.buffers[number].value = _copy_indices(value, zero)
+
+
+def _copy_indices(array: Any, zero: jax.Array | None) -> Any:
+    """XLA records a call's part of a graph again whenever one of its buffers moves. A program's ids
+    and positions move at every step, whereas copies of them in its temporary memory stay put."""
+    return array + zero if zero is not None and array.dtype == jnp.int32 else array
+
+
+def _zero_from_commands() -> jax.Array:
+    """Enough tiny kernels that they and a call that takes their result get a CUDA graph. Without
+    one, the host would launch the call's kernels more slowly than the GPU runs them."""
+    zero = jax.lax.optimization_barrier(jnp.int32(0))
+    for _ in range(_GRAPH_COMMANDS - 1):
+        zero = jax.lax.optimization_barrier(zero + zero)
+    return zero
 
 
 class _Pending(NamedTuple):
     """A step's result."""
 
-    sequence: _Sequence
+    call: _FusedCall
     number: int
     shape: tuple[int, ...]
 
@@ -126,13 +128,26 @@ class _Pending(NamedTuple):
 def _as_array(value: Any) -> Any:
     if not isinstance(value, _Pending):
         return value
-    value.sequence.close()
-    return value.sequence.buffers[value.number].value.reshape(value.shape)
+    value.call.close()
+    return value.call.buffers[value.number].value.reshape(value.shape)
+
+
+def _can_be_step(equation: JaxprEqn) -> bool:
+    """A step's shapes are written into the call, so they cannot be symbolic."""
+    if not equation.params.get("target_name", "").startswith(TARGET_PREFIX):
+        return False
+    sizes = (size for v in (*equation.invars, *equation.outvars) for size in _shape(v))
+    return not any(map(jax.export.is_symbolic_dim, sizes))
 
 
 def _is_view(equation: JaxprEqn) -> bool:
-    name = equation.primitive.name
-    return name == "stop_gradient" or (name == "reshape" and equation.params["dimensions"] is None)
+    """Whether its result is its operand's bytes in the same order."""
+    name, params = equation.primitive.name, equation.params
+    if name == "broadcast_in_dim":
+        sizes = {math.prod(_shape(v)) for v in (equation.invars[0], equation.outvars[0])}
+        axes = list(params["broadcast_dimensions"])
+        return len(sizes) == 1 and axes == sorted(axes)
+    return name in ("stop_gradient", "squeeze") or (name == "reshape" and not params["dimensions"])
 
 
 def _last_reads(jaxpr: Any) -> dict[Any, float]:
@@ -147,20 +162,20 @@ def _last_reads(jaxpr: Any) -> dict[Any, float]:
 
 
 class _Joiner:
-    """Applies the equations of a jaxpr in turn. Kernels wait in a sequence; the rest are bound."""
+    """Applies the equations of a jaxpr in turn. Kernels wait in a call; the rest are bound."""
 
     def __init__(self, jaxpr: Any):
         self.last_reads = _last_reads(jaxpr)
         self.index = -1
-        self.sequence = _Sequence()
+        self.call = _FusedCall()
 
     def __call__(self, equation: JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
         self.index += 1
-        if equation.params.get("target_name", "").startswith(TARGET_PREFIX):
+        if _can_be_step(equation):
             return self._add_step(equation, arguments)
         if _is_view(equation) and isinstance(arguments[0], _Pending):
             return [arguments[0]._replace(shape=_shape(equation.outvars[0]))]
-        return _bind(equation, [_as_array(argument) for argument in arguments])
+        return bind(equation, [_as_array(argument) for argument in arguments])
 
     def _add_step(self, equation: JaxprEqn, arguments: list[Any]) -> list[_Pending]:
         # JAX wraps array attributes, to make them hashable.
@@ -171,14 +186,14 @@ class _Joiner:
             # These must be complete before the call, where XLA can also copy one that others read.
             if name in read_early or i in in_place.values():
                 arguments[i] = _as_array(arguments[i])
-        if self.sequence.closed:
-            self.sequence = _Sequence()
-        sequence = self.sequence
+        if self.call.closed:
+            self.call = _FusedCall()
+        call = self.call
 
         numbers = [
             argument.number
-            if isinstance(argument, _Pending) and argument.sequence is sequence
-            else sequence.add(_Buffer(operand=_as_array(argument)))
+            if isinstance(argument, _Pending) and argument.call is call
+            else call.add(_Buffer(operand=_as_array(argument)))
             for argument in arguments
         ]
         results = []
@@ -186,18 +201,18 @@ class _Joiner:
             result = jax.ShapeDtypeStruct(_shape(variable), variable.aval.dtype)  # type: ignore[attr-defined]
             if i in in_place:
                 number = numbers[in_place[i]]
-                sequence.buffers[number].result = result
+                call.buffers[number].result = result
             else:
                 until = self.last_reads.get(variable, self.index)
-                number = sequence.allocate(result, self.index, until)
+                number = call.allocate(result, self.index, until)
             numbers.append(number)
-            results.append(_Pending(sequence, number, result.shape))
+            results.append(_Pending(call, number, result.shape))
 
         shapes = map(_shape, [*equation.invars, *equation.outvars])
         views = [(n, len(shape), *shape) for n, shape in zip(numbers, shapes, strict=True)]
         options["buffers"] = np.concatenate(views, dtype=np.int64)
-        sequence.options |= {f"{sequence.steps}.{name}": value for name, value in options.items()}
-        sequence.steps += 1
+        call.options |= {f"{call.steps}.{name}": value for name, value in options.items()}
+        call.steps += 1
         return results
 
 
