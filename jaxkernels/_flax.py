@@ -8,6 +8,7 @@ import numpy as np
 from flax import serialization
 
 import jaxkernels as jk
+from jaxkernels._core import renumber_labels, saturate_indices
 
 
 def _is_field(node: Any) -> bool:
@@ -58,6 +59,17 @@ def check_heads(num_heads: int, num_kv_heads: int, shards: int) -> None:
         raise ValueError(
             f"Attention: shards must divide num_kv_heads, got {shards} and {num_kv_heads}"
         )
+
+
+def as_labels(segment_ids: Any) -> jax.Array | None:
+    """Segment ids as a JAX array. Left to JAX, 64-bit ones that differ could become equal."""
+    if segment_ids is None:
+        return None
+    if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(segment_ids)):
+        segment_ids = np.asarray(segment_ids)
+        if not np.array_equal(saturate_indices(segment_ids), segment_ids):
+            segment_ids = renumber_labels(segment_ids)
+    return jnp.asarray(segment_ids)
 
 
 def default_positions(length: int, segment_ids: jax.Array | None, table: jax.Array) -> jax.Array:

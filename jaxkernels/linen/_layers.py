@@ -13,7 +13,7 @@ from flax.typing import Dtype, Initializer
 import jaxkernels as jk
 from jaxkernels import blocks
 from jaxkernels._core import Implementation
-from jaxkernels._flax import check_heads, default_positions, rms_norm_kernel_applies
+from jaxkernels._flax import as_labels, check_heads, default_positions, rms_norm_kernel_applies
 
 
 class RMSNorm(nn.RMSNorm):
@@ -148,7 +148,7 @@ class Attention(nn.Module):
             shape = (self.num_pages, self.page_size, kv_heads, head_dim)
             dtype = x.dtype if self.cache_dtype is None else self.cache_dtype
             cache = self.variable("cache", "kv", jk.KVCache.zeros, *shape, dtype)
-        table = rope.table.value
+        table, segment_ids = rope.table.value, as_labels(segment_ids)
         if positions is None:
             positions = default_positions(x.shape[-2], segment_ids, table)
         y, filled = blocks.self_attention(

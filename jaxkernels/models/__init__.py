@@ -1,4 +1,7 @@
-"""Llama, Qwen2 and Qwen3 decoders, from safetensors or GGUF, to train and to sample from."""
+"""Llama, Qwen2 and Qwen3 decoders, from safetensors or GGUF, to train and to sample from.
+
+So too Mistral, Phi-3 and Gemma 3.
+"""
 
 from jaxkernels._extras import require as _require
 

@@ -3,7 +3,11 @@
 import dataclasses
 from typing import Any
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")
+# Limits on what a model's files may ask for, which the manual states.
+MAX_LAYERS = 1024
+MAX_HEADS = MAX_HEAD_DIM = 1024
+MAX_WIDTH = 2**20
+MAX_VOCAB_SIZE = MAX_POSITIONS = 2**22
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -12,6 +16,9 @@ class Config:
 
     It is hashable, as Flax needs static attributes to be: `rope_scaling` holds the items of
     `rope_table`'s `scaling`. `windows` has each layer's sliding window, or None.
+
+    `family` is transformers' `model_type`, and says what the layers compute. `family_settings`
+    holds the items of a dictionary of what only that family has.
     """
 
     vocab_size: int
@@ -33,3 +40,5 @@ class Config:
     rope_frequencies: tuple[float, ...] | None = None
     windows: tuple[int | None, ...] | None = None
     stop_ids: tuple[int, ...] = ()
+    family: str = "llama"
+    family_settings: tuple[tuple[str, Any], ...] = ()

@@ -1,7 +1,9 @@
 """From a checkpoint to a `Decoder`, one packed weight at a time."""
 
 import dataclasses
+import functools
 import itertools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,26 +16,31 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxkernels as jk
 from jaxkernels._core import Checker, Implementation
-from jaxkernels.models._config import Config
-from jaxkernels.models._decoder import Decoder, rotary_embedding
-from jaxkernels.models._formats import source as _source
-from jaxkernels.models._formats import transformers as _transformers
-from jaxkernels.models._formats.checkpoint import Checkpoint, Tensor
-from jaxkernels.nnx import Linear, QuantizedWeight, RMSNorm
+from jaxkernels.models._checkpoint import Parameter, open_checkpoint
+from jaxkernels.models._config import MAX_POSITIONS, Config
+from jaxkernels.models._decoder import Decoder, decoder_block, set_ropes
+from jaxkernels.models._families import blueprint_of
+from jaxkernels.models._families.family import Layer
+from jaxkernels.models._formats.source import Source
+from jaxkernels.models._formats.tensor import Tensor
+from jaxkernels.nnx import QuantizedWeight
+from jaxkernels.nnx._decoder import Remat, checked_remat
 
 
 def load(
-    source: _source.Source,
+    source: Source,
     *,
     dtype: Dtype | None = None,
     mesh: Mesh | None = None,
     implementation: Implementation = None,
     quantize: str | None = None,
     max_positions: int | None = None,
-    remat: bool = False,
+    remat: Remat = False,
     shard_axis: str | None = None,
 ) -> Decoder:
     """Load a Llama, Qwen2 or Qwen3 model.
+
+    Or a Mistral, Phi-3 or Gemma 3 one; of a vision checkpoint, the text part.
 
     Args:
       source: a hub id or a folder of safetensors; or a GGUF file, local or `owner/name/file.gguf`.
@@ -45,6 +52,7 @@ def load(
         the output head are Q8_0 either way.
       max_positions: the context length, which sizes the RoPE table; the model's own by default.
       remat: recompute each layer in the backward pass.
+        It may be one of `jax.checkpoint_policies`, which says what to keep.
       shard_axis: the tensor-parallel axis of `mesh`; by default "model", or else the last.
     """
     check = Checker("load")
@@ -55,13 +63,14 @@ def load(
         quantize = check.choice("quantize", str(quantize).upper(), ("Q8_0", "Q4_0"))
     if max_positions is not None:
         max_positions = check.integer("max_positions", max_positions)
+        expected = f"be at most the limit of {MAX_POSITIONS}"
+        check.that(max_positions <= MAX_POSITIONS, "max_positions", expected, max_positions)
+    remat = checked_remat(check, remat)
     shard_axis = _tensor_axis(mesh, shard_axis)
     shards = 1 if mesh is None else mesh.shape[shard_axis]
 
-    checkpoint = _open(source)
+    checkpoint = open_checkpoint(source, max_positions)
     config = checkpoint.config
-    if max_positions is not None:
-        config = dataclasses.replace(config, max_positions=max_positions)
     if quantize and any(tensor.qtype for tensor in checkpoint.tensors.values()):
         raise ValueError(f"load: quantize needs dense weights, but {source} is already quantised")
     if config.num_kv_heads % shards or config.hidden_features % shards:
@@ -79,16 +88,16 @@ def load(
         shard_axis=shard_axis,
         implementation=implementation,
     )
-    _Loader(checkpoint, dtype, activations, quantize, mesh).fill(model)
+    matched = checkpoint.match(model)
+    for message in checkpoint.warnings:
+        warnings.warn(message, stacklevel=2)
+    loader = _Loader(dtype, activations, quantize, mesh, shards)
+    for table in set_ropes(model, blueprint_of(config)):
+        table.set_value(loader.place(table.get_value()))
+    # The largest first, while there is most room for what reading it takes.
+    for parameter, tensors in sorted(matched, key=lambda pair: -pair[0].variable.size):
+        loader.fill(parameter, tensors)
     return model
-
-
-def _open(source: _source.Source) -> Checkpoint:
-    if _source.is_gguf(source):
-        from jaxkernels.models._formats import gguf as _gguf
-
-        return _gguf.open_checkpoint(source)
-    return _transformers.open_checkpoint(source)
 
 
 def _tensor_axis(mesh: Mesh | None, axis: str | None) -> str | None:
@@ -101,81 +110,57 @@ def _tensor_axis(mesh: Mesh | None, axis: str | None) -> str | None:
 
 
 def _skeleton(config: Config, **options: Any) -> Decoder:
-    """The model with shapes in place of its weights. Tracing every layer would take a second."""
-    smallest = dataclasses.replace(config, max_positions=1, num_layers=1, windows=None)
+    """The model with shapes in place of its weights, and with no RoPE table of any size yet."""
+
+    # Tracing every layer would take a second, so equal ones are traced once.
+    @functools.cache
+    def traced(layer: Layer) -> Any:
+        return jax.eval_shape(
+            lambda: decoder_block(config, layer, dtype=model.dtype, rngs=nnx.Rngs(0), **options)
+        )
+
+    empty = dataclasses.replace(config, max_positions=1, num_layers=0, windows=None)
     with nnx.use_eager_sharding(False):
-        model = jax.eval_shape(lambda: Decoder(smallest, rngs=nnx.Rngs(0), **options))
-    shapes, layer = jax.tree.flatten(model.layers[0])
-    model.layers = nnx.List(jax.tree.unflatten(layer, shapes) for _ in range(config.num_layers))
-    for block, window in zip(model.layers, config.windows or (), strict=False):
-        block.attention.window = window
+        model = jax.eval_shape(lambda: Decoder(empty, rngs=nnx.Rngs(0), **options))
+        layers = [traced(layer) for layer in blueprint_of(config).layers]
+    model.layers = nnx.List(jax.tree.map(lambda shape: shape, layer) for layer in layers)  # copies
     model.config = config
-    model.rope = rotary_embedding(config)
     return model
 
 
 @dataclasses.dataclass(frozen=True)
 class _Loader:
-    checkpoint: Checkpoint
     dtype: Any  # None keeps each tensor's own
     activations: Any
     quantize: str | None
     mesh: Mesh | None
+    shards: int
 
-    def fill(self, model: Decoder) -> None:
-        # A narrower type costs most in the logits.
-        vocab_qtype = self.quantize and "Q8_0"
-        model.rope.table.set_value(self.place(model.rope.table.get_value()))
-        model.embedding = self.matrix(model.embedding, ["model.embed_tokens"], 1, vocab_qtype)
-        for index, layer in enumerate(model.layers):
-            name = f"model.layers.{index}."
-            attention, mlp = layer.attention, layer.feed_forward
-            self.norm(layer.attention_norm, name + "input_layernorm")
-            self.linear(attention.qkv, [f"{name}self_attn.{part}_proj" for part in "qkv"])
-            self.linear(attention.out, [name + "self_attn.o_proj"])
-            self.norm(attention.q_norm, name + "self_attn.q_norm")
-            self.norm(attention.k_norm, name + "self_attn.k_norm")
-            self.norm(layer.feed_forward_norm, name + "post_attention_layernorm")
-            self.linear(mlp.gate_up, [name + "mlp.gate_proj", name + "mlp.up_proj"])
-            self.linear(mlp.down, [name + "mlp.down_proj"])
-        self.norm(model.norm, "model.norm")
-        if model.head is not None:
-            model.head.weight = self.matrix(model.head.weight, ["lm_head"], 1, vocab_qtype)
-
-    def norm(self, norm: RMSNorm | None, name: str) -> None:
-        if norm is not None and norm.scale is not None:
-            self.vector(norm.scale, [name + ".weight"], 1)
-
-    def linear(self, linear: Linear, names: Sequence[str]) -> None:
-        linear.weight = self.matrix(linear.weight, names, linear.shards, self.quantize)
-        if linear.bias is not None:
-            self.vector(linear.bias, [name + ".bias" for name in names], linear.shards)
-
-    def vector(self, variable: nnx.Variable, names: Sequence[str], shards: int) -> None:
-        values = self.read([self.checkpoint.tensors[name] for name in names], shards)
-        variable.set_value(self.place(values, variable.get_metadata().get("out_sharding", ())))
-
-    def matrix(
-        self, blank: nnx.Variable, names: Sequence[str], shards: int, quantize: str | None
-    ) -> nnx.Variable:
-        """Neighbours of one type are packed into one weight; other types stay apart."""
+    def fill(self, parameter: Parameter, tensors: Sequence[Tensor]) -> None:
+        path, module, blank, parts = parameter
         axes = blank.get_metadata().get("out_sharding", ())
-        tensors = [self.checkpoint.tensors[name + ".weight"] for name in names]
-        parts = []
+        # A tensor that is stored packed still has to be ordered by shard.
+        cuts = np.cumsum(parts)[:-1] if len(tensors) == 1 and self.shards > 1 else []
+        if len(blank.shape) == 1:
+            blank.set_value(self.place(self.read(tensors, cuts), axes))
+            return
+
+        # A narrower type costs most in the logits.
+        quantize = self.quantize if path[0] == "layers" else self.quantize and "Q8_0"
+        # Neighbours of one type are packed into one weight; other types stay apart.
+        runs = []
         for qtype, neighbours in itertools.groupby(tensors, lambda tensor: tensor.qtype):
-            part: Any = self.read(list(neighbours), shards)
+            run: Any = self.read(list(neighbours), cuts)
             if qtype:
-                part = jk.QuantizedTensor.from_ggml(part, qtype, (len(part), blank.shape[1]))
+                run = jk.QuantizedTensor.from_ggml(run, qtype, (len(run), blank.shape[1]))
             elif quantize:
-                part = jk.quantize(part, quantize)
+                run = jk.quantize(run, quantize)
             if qtype or quantize:
-                self.check_whole_blocks(part, axes, names[0])
-            parts.append(self.place(part, axes))
-        kind = (
-            nnx.Param if quantize is None and not any(t.qtype for t in tensors) else QuantizedWeight
-        )
+                self.check_whole_blocks(run, axes, tensors[0].name)
+            runs.append(self.place(run, axes))
+        kind = QuantizedWeight if quantize or any(t.qtype for t in tensors) else nnx.Param
         metadata = {"out_sharding": axes, "eager_sharding": False} if axes else {}
-        return kind(parts[0] if len(parts) == 1 else tuple(parts), **metadata)
+        setattr(module, str(path[-1]), kind(runs[0] if len(runs) == 1 else tuple(runs), **metadata))
 
     def check_whole_blocks(self, weight: jk.QuantizedTensor, axes: Any, name: str) -> None:
         if self.mesh is None or not axes or axes[1] is None:
@@ -187,18 +172,18 @@ class _Loader:
                 f"{weight.qtype} blocks in a row of {name}"
             )
 
-    def read(self, tensors: Sequence[Tensor], shards: int) -> np.ndarray:
+    def read(self, tensors: Sequence[Tensor], cuts: Any) -> np.ndarray:
         """Their rows, packed: shard 0's share of each in turn, then shard 1's, and so on."""
         arrays = []
         for tensor in tensors:
             array = tensor.read()
-            if tensor.decoded or (self.dtype is not None and not tensor.qtype):
+            if not tensor.qtype and (self.dtype is not None or tensor.dtype is None):
                 array = array.astype(self.activations, copy=False)
-            arrays.append(array)
+            arrays += np.split(array, cuts)
         if len(arrays) == 1:
             return arrays[0]
         same = len({array.dtype for array in arrays}) == 1
-        pieces = [np.split(array if same else array.astype(np.float32), shards) for array in arrays]
+        pieces = [np.split(a if same else a.astype(np.float32), self.shards) for a in arrays]
         return np.concatenate([piece for shard in zip(*pieces, strict=True) for piece in shard])
 
     def place(self, weight: Any, axes: Sequence[str | None] = ()) -> Any:

@@ -31,11 +31,19 @@ def add_lora(
         raise ValueError(f"add_lora: rank must be positive, got {rank}")
     if not targets or not set(targets) <= _OWNERS.keys():
         raise ValueError(f"add_lora: expected targets from {tuple(_OWNERS)}, got {targets!r}")
+    places = [
+        (getattr(layer, owner), name)
+        for layer in model.layers
+        for name, owner in _OWNERS.items()
+        if name in targets
+    ]
+    if adapted := {name for owner, name in places if isinstance(getattr(owner, name), nnx.LoRA)}:
+        raise ValueError(
+            f"add_lora: {', '.join(sorted(adapted))} already has an adapter; train that one, name "
+            "other targets, or load the model again"
+        )
     lora_options.setdefault("dtype", model.dtype)
-    for layer in model.layers:
-        for name, owner_name in _OWNERS.items():
-            if name in targets:
-                owner = getattr(layer, owner_name)
-                base = getattr(owner, name)
-                shape = (base.in_features, rank, base.out_features)
-                setattr(owner, name, nnx.LoRA(*shape, base_module=base, rngs=rngs, **lora_options))
+    for owner, name in places:
+        base = getattr(owner, name)
+        shape = (base.in_features, rank, base.out_features)
+        setattr(owner, name, nnx.LoRA(*shape, base_module=base, rngs=rngs, **lora_options))

@@ -4,7 +4,9 @@ from jaxkernels._extras import require as _require
 
 _require("jaxkernels.nnx", "flax", "flax.nnx")
 
-from jaxkernels.nnx._decoder import Attention, DecoderBlock, FeedForward  # noqa: E402
+from jaxkernels.nnx._attention import Attention  # noqa: E402
+from jaxkernels.nnx._decoder import DecoderBlock  # noqa: E402
+from jaxkernels.nnx._feed_forward import FeedForward  # noqa: E402
 from jaxkernels.nnx._layers import Linear, RMSNorm, RotaryEmbedding  # noqa: E402
 from jaxkernels.nnx._variables import PagedCache, QuantizedWeight, RopeTable  # noqa: E402
 

@@ -14,6 +14,7 @@ import jaxkernels as jk
 from jaxkernels import blocks
 from jaxkernels._core import Implementation
 from jaxkernels._flax import rms_norm_kernel_applies
+from jaxkernels.blocks._stream import Norm
 from jaxkernels.nnx._variables import RopeTable
 
 default_kernel_init = nnx.initializers.lecun_normal()
@@ -23,11 +24,26 @@ class RMSNorm(nnx.RMSNorm):
     """`flax.nnx.RMSNorm`, with its arguments and state, on the `rms_norm` kernel.
 
     A mask, an `axis_name` or axes other than the last are left to Flax's own code.
+
+    With `weight_offset`, it scales by `scale + weight_offset`, which starts at 1. Flax's code has
+    no such offset, so those three are then refused.
     """
 
-    def __init__(self, num_features: int, *, implementation: Implementation = None, **options: Any):
+    weight_offset = 0.0  # for a layer that was pickled without one
+
+    def __init__(
+        self,
+        num_features: int,
+        *,
+        implementation: Implementation = None,
+        weight_offset: float = 0.0,
+        **options: Any,
+    ):
+        if weight_offset:
+            options.setdefault("scale_init", nnx.initializers.constant(1 - weight_offset))
         super().__init__(num_features, **options)
         self.implementation = implementation
+        self.weight_offset = weight_offset
 
     @property
     def weight(self) -> jax.Array | None:
@@ -35,9 +51,14 @@ class RMSNorm(nnx.RMSNorm):
 
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         promoted, weight = self.promote_dtype((x, self.weight), dtype=self.dtype)
-        if not rms_norm_kernel_applies(self, promoted, mask):
-            return super().__call__(x, mask)
-        return jk.rms_norm(promoted, weight, eps=self.epsilon, implementation=self.implementation)
+        if rms_norm_kernel_applies(self, promoted, mask):
+            return Norm(weight, self.epsilon, self.weight_offset, self.implementation)(promoted)
+        if self.weight_offset:
+            raise ValueError(
+                "RMSNorm: weight_offset expects real input normalised over its last axis, with no "
+                "mask and no axis_name"
+            )
+        return super().__call__(x, mask)
 
 
 class RotaryEmbedding(nnx.Module):
@@ -146,11 +167,24 @@ def _weights(layer: Linear) -> blocks.Linear:
     return blocks.Linear(layer.weight.get_value(), bias)
 
 
+def keeps_call(layer: Any, *kinds: Any) -> bool:
+    """Whether calling `layer` runs the code of one of `kinds`, and not a user's in its place."""
+    call = getattr(layer.__call__, "__func__", None)
+    return any(call is kind.__call__ for kind in kinds)
+
+
+def as_norm(layer: Any, x: jax.Array) -> Any:
+    """A plain `RMSNorm` of `x` becomes its weight, so that a neighbouring kernel can apply it."""
+    if layer is not None and keeps_call(layer, RMSNorm) and rms_norm_kernel_applies(layer, x, None):
+        return Norm(layer.weight, layer.epsilon, layer.weight_offset, layer.implementation)
+    return layer
+
+
 def as_projection(layer: Any) -> blocks.Projection:
     """A plain `Linear` becomes its weights, so that a block can fuse what follows it."""
-    if type(layer) is nnx.LoRA and layer.base_module is not None:
+    if keeps_call(layer, nnx.LoRA) and layer.base_module is not None:
         return functools.partial(_adapted, layer)
-    return _weights(layer) if type(layer) is Linear else layer
+    return _weights(layer) if keeps_call(layer, Linear) else layer
 
 
 def _adapted(lora: Any, x: jax.Array) -> jax.Array:
@@ -160,6 +194,11 @@ def _adapted(lora: Any, x: jax.Array) -> jax.Array:
     factors = (lora.lora_a.get_value(), lora.lora_b.get_value())
     x, a, b = lora.promote_dtype((x, *factors), dtype=lora.dtype)
     return lora.base_module(x) + jk.linear(x, a.T, implementation="reference") @ b
+
+
+def promote(x: jax.Array, dtype: Dtype | None, param_dtype: Dtype) -> jax.Array:
+    """Flax's rule: compute in `dtype`, or else in the wider of the input's and the weights'."""
+    return jnp.asarray(x, jnp.result_type(x, param_dtype) if dtype is None else dtype)
 
 
 def sharded_param(value: Any, axes: tuple[str | None, ...]) -> nnx.Param:

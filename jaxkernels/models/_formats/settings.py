@@ -21,8 +21,11 @@ class Settings:
         self._prefix = ""
         self._read: set[str] = set()
 
+    def path(self, key: str) -> str:
+        return self._prefix + key
+
     def name(self, key: str) -> str:
-        return f"{self.origin}: {self._prefix}{key}"
+        return f"{self.origin}: {self.path(key)}"
 
     def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
         self._read.add(key)
@@ -56,6 +59,12 @@ class Settings:
             raise ValueError(f"{self.name(key)} must hold token ids, got {value!r:.60}")
         return tuple(ids)
 
+    def factors(self, key: str) -> tuple[float, ...]:
+        values = self.get(key, list)
+        if not all(type(value) in (int, float) and 0 < value < 2**1023 for value in values):
+            raise ValueError(f"{self.name(key)} must hold positive numbers, got {values!r:.60}")
+        return tuple(values)
+
     def only(self, key: str, *supported: Any) -> None:
         """Refuse a setting that is present with any other value."""
         self._read.add(key)
@@ -88,5 +97,5 @@ class Settings:
 
     def _part(self, key: str, values: Mapping[str, Any]) -> "Settings":
         part = Settings(values, self.origin)
-        part.warnings, part._prefix = self.warnings, f"{self._prefix}{key}."
+        part.warnings, part._prefix = self.warnings, f"{self.path(key)}."
         return part

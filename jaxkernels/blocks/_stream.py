@@ -1,0 +1,100 @@
+"""The residual stream, and the norms by which a sublayer leaves and rejoins it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+import jaxkernels as jk
+from jaxkernels._core import Implementation
+
+
+class Stream(NamedTuple):
+    """The residual stream, `base + update`, with the addition left for the next norm's kernel."""
+
+    base: jax.Array
+    update: jax.Array | None = None
+
+    def total(self) -> jax.Array:
+        """The stream as one array."""
+        return self.base if self.update is None else self.base + self.update
+
+
+# A block returns the kind it was given.
+Hidden = TypeVar("Hidden", jax.Array, Stream)
+
+
+def same_kind(x: Hidden, stream: Stream) -> Hidden:
+    return stream if isinstance(x, Stream) else stream.total()
+
+
+def normalize(
+    x: jax.Array | Stream,
+    weight: jax.Array | None,
+    *,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The stream's RMS norm and its total, from one kernel."""
+    base, update = x if isinstance(x, Stream) else (x, None)
+    if update is None:
+        return Norm(weight, eps, weight_offset, implementation)(base), base
+    return jk.add_rms_norm(
+        update, base, weight, eps=eps, weight_offset=weight_offset, implementation=implementation
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """An RMS norm, in a form that a neighbouring kernel can take over."""
+
+    weight: jax.Array | None
+    eps: float
+    weight_offset: float
+    implementation: Implementation
+
+    def __call__(self, x: jax.Array, residual: jax.Array | None = None) -> jax.Array:
+        return jk.rms_norm(x, residual=residual, **vars(self))
+
+
+# A `Norm`, or any other function, which then runs on its own.
+AnyNorm = Callable[[jax.Array], jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class Branch:
+    """The work around a sublayer `f`, which is `residual + post_norm(f(norm(x)))`.
+
+    The sublayer hands `norm` to its first projection, and the other two to its last. What is None
+    is left out, or already done.
+    """
+
+    x: jax.Array
+    norm: AnyNorm | None = None
+    residual: jax.Array | None = None
+    post_norm: AnyNorm | None = None
+
+
+def branch_off(x: jax.Array | Stream, norm: AnyNorm, post_norm: AnyNorm | None = None) -> Branch:
+    """A branch of the stream. An addition that is still to be done takes the norm with it."""
+    stream = x if isinstance(x, Stream) else Stream(x)
+    if stream.update is not None and isinstance(norm, Norm):
+        normed, total = normalize(stream, **vars(norm))
+        return Branch(normed, None, total, post_norm)
+    total = jnp.asarray(stream.total())
+    return Branch(total, norm, total, post_norm)
+
+
+def branch_by_weights(
+    x: jax.Array | Stream,
+    norm: jax.Array | None,
+    post_norm: jax.Array | None,
+    eps: float,
+    norm_offset: float,
+    implementation: Implementation,
+) -> Branch:
+    first, last = (Norm(weight, eps, norm_offset, implementation) for weight in (norm, post_norm))
+    return branch_off(x, first, None if post_norm is None else last)

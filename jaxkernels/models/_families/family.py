@@ -1,0 +1,88 @@
+"""What a family's file provides: how to read its settings, its layers, and its tensors' names."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from jaxkernels.models._config import Config
+from jaxkernels.models._formats import gguf_config
+from jaxkernels.models._formats.settings import Settings
+from jaxkernels.models._formats.tensor import Tensor
+from jaxkernels.ops.swiglu import Activation
+
+Format = Literal["transformers", "gguf"]
+
+
+class Rope(NamedTuple):
+    """The arguments of one `rope_table`, whose length is the model's."""
+
+    rotary_dim: int
+    base: float
+    scaling: tuple[tuple[str, Any], ...] = ()
+    frequencies: tuple[float, ...] | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layer:
+    """One layer. Its sizes are the `Config`'s; but for `rope`, these go to `DecoderBlock`."""
+
+    rope: str = "rope"  # a key of `Blueprint.ropes`
+    window: int | None = None
+    scale: float | None = None
+    softcap: float | None = None
+    activation: Activation = "swiglu"
+    norm_offset: float = 0.0
+    post_norms: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    """What a `Decoder` computes."""
+
+    layers: Sequence[Layer]
+    ropes: Mapping[str, Rope]  # by the name of the model's attribute; one is "rope"
+    embedding_scale: float = 1.0
+    norm_offset: float = 0.0  # of the last norm
+    logit_softcap: float | None = None
+
+
+class Stored(NamedTuple):
+    """A parameter's name in each format. Names apart by spaces are of tensors that it packs."""
+
+    transformers: str
+    gguf: str
+
+
+LAYERS = Stored("model.layers", "blk")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Family:
+    name: str  # transformers' `model_type`
+    from_transformers: Callable[[Settings], Config]
+    # A blueprint, from a `Config` and, as keywords, `own_settings` with the config's values.
+    describe: Callable[..., Blueprint]
+    # From a path in the model to names in the files. A layer's own entries begin with "layers.*.",
+    # which their names leave out. An entry for a module covers its weight and its bias.
+    tensors: Mapping[str, Stored]
+    own_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # and their defaults
+    wrapper: str | None = None  # the `model_type` of vision checkpoints, with a `text_config`
+
+    gguf_architecture: str | None = None
+    from_gguf: Callable[[Settings, dict[str, Tensor]], Config] = gguf_config.read_config
+    # Undoes what llama.cpp's converter did to a tensor, given its name, its rows and the config.
+    restore_gguf: Callable[[str, np.ndarray, Config], np.ndarray] = lambda name, rows, config: rows
+
+    def stored_names(self, path: Sequence[str | int], format: Format) -> list[str]:
+        """The tensors whose rows, in turn, make the parameter at `path`."""
+        prefix = ""
+        if path[0] == "layers":
+            prefix = f"{getattr(LAYERS, format)}.{path[1]}."
+            path = ("layers", "*", *path[2:])
+        key, suffix = ".".join(map(str, path)), ""
+        if key not in self.tensors:
+            key, _, variable = key.rpartition(".")
+            suffix = ".bias" if variable == "bias" else ".weight"
+        return [prefix + name + suffix for name in getattr(self.tensors[key], format).split()]

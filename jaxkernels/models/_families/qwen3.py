@@ -1,0 +1,31 @@
+"""Qwen3: Qwen2 with a norm on each head of Q and K, in place of the biases."""
+
+import dataclasses
+
+from jaxkernels.models._config import Config
+from jaxkernels.models._families import llama, qwen2
+from jaxkernels.models._families.family import Family
+from jaxkernels.models._formats import gguf_config
+from jaxkernels.models._formats.settings import Settings
+from jaxkernels.models._formats.tensor import Tensor
+
+
+def from_transformers(settings: Settings) -> Config:
+    settings.set_defaults(head_dim=128)
+    config = qwen2.read_without_biases(settings)
+    has_bias = settings.get("attention_bias", bool, False)
+    return dataclasses.replace(config, qk_norm=True, qkv_bias=has_bias, out_bias=has_bias)
+
+
+def from_gguf(settings: Settings, tensors: dict[str, Tensor]) -> Config:
+    return dataclasses.replace(gguf_config.read_config(settings, tensors), qk_norm=True)
+
+
+FAMILY = Family(
+    name="qwen3",
+    from_transformers=from_transformers,
+    describe=llama.describe,
+    tensors=llama.TENSORS,
+    gguf_architecture="qwen3",
+    from_gguf=from_gguf,
+)

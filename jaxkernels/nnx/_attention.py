@@ -1,0 +1,191 @@
+"""The attention layer, which owns its cache."""
+
+import functools
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from flax.typing import Dtype, Initializer
+
+import jaxkernels as jk
+from jaxkernels import blocks
+from jaxkernels._core import Implementation
+from jaxkernels._flax import as_labels, check_heads, default_positions
+from jaxkernels.arrays.kv_cache import FP8_DTYPES
+from jaxkernels.blocks._stream import Branch
+from jaxkernels.nnx._layers import (
+    Linear,
+    RMSNorm,
+    RotaryEmbedding,
+    as_projection,
+    default_kernel_init,
+    promote,
+)
+from jaxkernels.nnx._variables import PagedCache
+
+
+class Attention(nnx.Module):
+    """Causal self-attention with RoPE, for training and, after `init_cache`, paged inference.
+
+    For tensor parallelism, `shard_axis` names a mesh axis and `shards` is its size.
+
+    `norm_offset` is added to the weights of Q's and K's norms.
+    """
+
+    norm_offset = 0.0  # for a layer that was pickled without one
+
+    def __init__(
+        self,
+        features: int,
+        num_heads: int,
+        num_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        *,
+        qk_norm: bool = False,
+        epsilon: float = 1e-6,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        scale: float | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        kernel_init: Initializer = default_kernel_init,
+        bias_init: Initializer = nnx.initializers.zeros,
+        shards: int = 1,
+        shard_axis: str | None = None,
+        implementation: Implementation = None,
+        norm_offset: float = 0.0,
+        rngs: nnx.Rngs,
+    ):
+        self.num_heads = num_heads
+        self.num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        check_heads(num_heads, self.num_kv_heads, shards)
+        self.head_dim = features // num_heads if head_dim is None else head_dim
+        if norm_offset and not qk_norm:
+            raise ValueError("Attention: norm_offset is for Q's and K's norms, and needs qk_norm")
+        self.epsilon = epsilon
+        self.norm_offset = norm_offset
+        self.scale = scale
+        self.window = window
+        self.softcap = softcap
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        self.shards = shards
+        self.shard_axis = shard_axis
+        self.implementation = implementation
+
+        linear = functools.partial(
+            Linear,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            kernel_init=kernel_init,
+            bias_init=bias_init,
+            implementation=implementation,
+            rngs=rngs,
+        )
+        packed = sum(self.packed_rows()["qkv"])
+        self.qkv = linear(
+            features, packed, use_bias=qkv_bias, sharding=(None, shard_axis), shards=shards
+        )
+        self.out = linear(
+            num_heads * self.head_dim, features, use_bias=out_bias, sharding=(shard_axis, None)
+        )
+        norm = functools.partial(
+            RMSNorm, self.head_dim, epsilon=epsilon, weight_offset=norm_offset, param_dtype=param_dtype, rngs=rngs
+        )
+        self.q_norm = nnx.data(norm() if qk_norm else None)
+        self.k_norm = nnx.data(norm() if qk_norm else None)
+        self.cache: PagedCache | None = nnx.data(None)
+
+    def packed_rows(self) -> dict[str, tuple[int, ...]]:
+        keys = self.num_kv_heads * self.head_dim
+        return {"qkv": (self.num_heads * self.head_dim, keys, keys)}
+
+    def init_cache(self, num_pages: int, page_size: int, dtype: Dtype | None = None) -> None:
+        """Give the layer an empty cache, of the activations' type by default."""
+        if dtype is None:
+            dtype = self.param_dtype if self.dtype is None else self.dtype
+        cache = jk.KVCache.zeros(num_pages, page_size, self.num_kv_heads, self.head_dim, dtype)
+        warn_if_fp8_is_too_coarse(self, dtype)
+        metadata: dict[str, Any] = (
+            {} if self.shard_axis is None else {"out_sharding": (self.shard_axis,)}
+        )
+        self.cache = PagedCache(cache, **metadata)
+
+    def __call__(
+        self,
+        x: jax.Array | Branch,
+        rope: RotaryEmbedding,
+        positions: jax.Array | None = None,
+        *,
+        segment_ids: jax.Array | None = None,
+        pages: blocks.Pages | None = None,
+    ) -> Any:
+        """`x` is `[..., T, features]`; with `pages` it is `[T, features]`, and fills the cache."""
+        branch = x if isinstance(x, Branch) else Branch(promote(x, self.dtype, self.param_dtype))
+        cache = None if pages is None else self.cache
+        if pages is not None and (cache is None or positions is None):
+            raise ValueError("Attention: with pages, call init_cache first, and pass positions")
+        table, segment_ids = rope.table.get_value(), as_labels(segment_ids)
+        if positions is None:
+            positions = default_positions(branch.x.shape[-2], segment_ids, table)
+        qk_norm: Any = None
+        if self.q_norm is not None and self.k_norm is not None:
+            qk_norm = (self.q_norm.weight, self.k_norm.weight)
+        y, filled = blocks.self_attention(
+            branch,
+            blocks.AttentionWeights(as_projection(self.qkv), as_projection(self.out), qk_norm),
+            positions,
+            table,
+            num_heads=self.num_heads,
+            num_kv_heads=self.num_kv_heads,
+            eps=self.epsilon,
+            weight_offset=self.norm_offset,
+            scale=self.scale,
+            window=self.window,
+            softcap=self.softcap,
+            shards=self.shards,
+            segment_ids=segment_ids,
+            cache=None if cache is None else cache.get_value(),
+            pages=pages,
+            implementation=self.implementation,
+            **dict(rope.options),
+        )
+        if cache is not None:
+            cache.set_value(filled)
+        return y
+
+
+def warn_if_fp8_is_too_coarse(module: nnx.Module, cache_dtype: Dtype) -> None:
+    """FP8 keeps four bits of a number, and ends at 448.
+
+    So next to a bias of 8 its steps are 1, which is all that usually tells one token from another;
+    and a norm's weight of 112 leaves room for only four standard deviations.
+    """
+    if jnp.dtype(cache_dtype) not in FP8_DTYPES:
+        return
+    for _, layer in nnx.iter_modules(module):
+        if not isinstance(layer, Attention):
+            continue
+        # An adapter holds its projection's bias one level down.
+        biases = [m.bias for _, m in nnx.iter_modules(layer.qkv) if isinstance(m, Linear)]
+        parts = np.array(layer.packed_rows()["qkv"]) // layer.shards
+        is_cached = np.tile(np.repeat([False, True, True], parts), layer.shards)
+        suspects = [("key or value bias", bias, is_cached, 8) for bias in biases]
+        suspects.append(("key norm's weight", getattr(layer.k_norm, "scale", None), True, 112))
+        for name, variable, where, limit in suspects:
+            if variable is None:
+                continue
+            largest = jnp.where(where, jnp.abs(variable.get_value()), 0).max()
+            if not isinstance(largest, jax.core.Tracer) and largest >= limit:
+                warnings.warn(
+                    f"an FP8 cache is too coarse for this model, whose {name} reaches "
+                    f"{float(largest):.0f}, and its results may be far off; leave the cache in the "
+                    "activations' type",
+                    stacklevel=3,
+                )
+                return
