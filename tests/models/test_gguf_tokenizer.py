@@ -4,6 +4,7 @@ import pytest
 
 from jaxkernels import models
 from jaxkernels.models._formats import gguf_file, gguf_tokenizer
+from tests.models.model_files import DATA, read_folder, write_gguf
 from tests.models.tokenizer_files import SENTENCEPIECE, sentencepiece_tokenizer, write_vocabulary
 
 NORMAL, CONTROL, USER_DEFINED = 1, 3, 4
@@ -83,6 +84,13 @@ def test_end_tokens_are_known_by_their_text(tmp_path, vocabulary, ends):
     keys = dict(tokens=[*vocabulary], token_type=[*vocabulary.values()], eos_token_id=0)
     settings, _ = gguf_file.read(write_vocabulary(tmp_path / "m.gguf", **keys))
     assert gguf_tokenizer.end_tokens(settings) == ends
+
+
+def test_a_model_stops_on_each_end_token(tmp_path):
+    write_gguf(
+        tmp_path / "m.gguf", *read_folder(DATA / "qwen3"), tokenizer=DATA / "qwen3", pre="qwen2"
+    )
+    assert models.load(tmp_path / "m.gguf").config.stop_ids == (2, 0)  # and <|endoftext|>
 
 
 def test_an_end_token_is_never_shown(tmp_path):

@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from jaxkernels import models
 from tests.models.model_files import DATA, edited_copy
 
@@ -80,6 +82,14 @@ def test_files_past_the_limits(tmp_path):
     assert done.returncode == 0, done.stderr
     for line, message in zip(done.stdout.splitlines(), cases.values(), strict=True):
         assert message in line
+
+
+def test_tensors_cannot_share_bytes_to_outgrow_their_file(tmp_path):
+    entries = (struct.pack("<Q1sIQIQ", 1, name, 1, 256, 0, 0) for name in (b"a", b"b"))
+    path = tmp_path / "m.gguf"
+    path.write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 2, 0) + b"".join(entries) + bytes(1100))
+    with pytest.raises(ValueError, match="tensors overlap"):
+        models.load(path)
 
 
 def test_a_long_conversation_is_not_a_runaway_template():

@@ -23,6 +23,7 @@ _MIN_CHUNK = 16
 _MIN_PAGES = 64  # for each sequence, so that short conversations all share one program
 _MIN_STOP_IDS = 8
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 2048  # the tokens of a prefill call
+_TOKENS_A_SEQUENCE = 16  # and for so many of them, it has room for one sequence
 # Dispatching a call's several hundred arguments can take as long as a GPU's step, and a fifth of a
 # small model's on a CPU. A large one there gains little, and its text would come in bursts.
 _STEPS_A_CALL, _LARGE_ON_CPU = 4, 2**29
@@ -208,16 +209,23 @@ def _chunks(prompts: list[np.ndarray], block_tables: np.ndarray, limit: int) -> 
     lengths = np.array([len(prompt) for prompt in prompts])
     bounds = np.concatenate([[0], np.cumsum(lengths)])
     tokens = np.concatenate(prompts)
-    positions = np.arange(bounds[-1]) - np.repeat(bounds[:-1], lengths)
-    slots = np.repeat(block_tables[:, 0], lengths) * PAGE_SIZE + positions
-    for start in range(0, bounds[-1], limit):
-        end = min(start + limit, int(bounds[-1]))
+    owners = np.repeat(np.arange(len(prompts)), lengths)
+    positions = np.arange(bounds[-1]) - bounds[owners]
+    slots = block_tables[owners, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+    sequences = min(len(prompts), max(limit // _TOKENS_A_SEQUENCE, 1))
+    start = 0
+    while start < bounds[-1]:
+        first = min(owners[start], len(prompts) - sequences)
+        edges = bounds[first : first + sequences + 1]
+        end = min(start + limit, int(edges[-1]))
         padding = (0, max(_MIN_CHUNK, 1 << (end - start - 1).bit_length()) - (end - start))
         yield Chunk(
             tokens=_int32(np.pad(tokens[start:end], padding)),
             positions=_int32(np.pad(positions[start:end], padding)),
             slots=_int32(np.pad(slots[start:end], padding, constant_values=-1)),
-            query_starts=_int32(np.clip(bounds, start, end) - start),
-            context_lens=_int32(np.clip(end - bounds[:-1], 0, lengths)),
-            completes=(start < bounds[1:]) & (bounds[1:] <= end),
+            query_starts=_int32(np.clip(edges, start, end) - start),
+            context_lens=_int32(np.clip(end - edges[:-1], 0, np.diff(edges))),
+            completes=(start < edges[1:]) & (edges[1:] <= end),
+            first=_int32(first),
         )
+        start = end

@@ -46,14 +46,18 @@ class State(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """A run of the prompts' tokens, laid end to end and padded to a bucket."""
+    """A run of the prompts' tokens, laid end to end and padded to a bucket.
+
+    It describes only N of the sequences, from `first` on, since each costs a row of logits.
+    """
 
     tokens: Any
     positions: Any
     slots: Any
     query_starts: Any
     context_lens: Any
-    completes: Any  # [S]: whether the prompt's last token is here
+    completes: Any  # [N]: whether the prompt's last token is here
+    first: Any = 0
 
 
 class Steps:
@@ -92,12 +96,29 @@ class Steps:
         self, weights: list[jax.Array], state: State, request: Request, chunk: Chunk
     ) -> tuple[State, jax.Array]:
         """Returns the first new token of each prompt that is complete so far, as `[1, S]`."""
-        pages = blocks.Pages(
-            chunk.slots, request.block_tables, chunk.context_lens, chunk.query_starts
+
+        def own(values: jax.Array) -> jax.Array:
+            """The chunk's share of what has a value for each sequence."""
+            if values.ndim == 0:
+                return values
+            return jax.lax.dynamic_slice_in_dim(values, chunk.first, len(chunk.completes))
+
+        def completed(values: jax.Array, new: jax.Array) -> jax.Array:
+            new = jnp.where(chunk.completes, new, own(values))
+            return jax.lax.dynamic_update_slice_in_dim(values, new, chunk.first, 0)
+
+        tables = own(request.block_tables)
+        pages = blocks.Pages(chunk.slots, tables, chunk.context_lens, chunk.query_starts)
+        caches, drawn = self._draw(
+            weights,
+            state._replace(count=-chunk.first),  # a random key that no other rows or step have
+            request._replace(sampling=jax.tree.map(own, request.sampling)),
+            chunk.tokens,
+            chunk.positions,
+            pages,
         )
-        caches, drawn = self._draw(weights, state, request, chunk.tokens, chunk.positions, pages)
-        tokens = jnp.where(chunk.completes, drawn, state.tokens)
-        positions = jnp.where(chunk.completes, chunk.context_lens, state.positions)
+        tokens = completed(state.tokens, drawn)
+        positions = completed(state.positions, chunk.context_lens)
         active = _continues(request, tokens, positions)
         return State(caches, tokens, positions, active, state.count), tokens[None]
 

@@ -51,6 +51,8 @@ def read(path: Path) -> tuple[Settings, list[StoredTensor]]:
             raise ValueError(f"general.alignment is {alignment!r:.60}")
         file, first = np.memmap(path, mode="r").data, -(-header.offset // alignment) * alignment
         tensors = [_tensor(file, name, first, *entry) for name, entry in entries.items()]
+        if sum(tensor.data.size for tensor in tensors) > len(file):
+            raise ValueError("its tensors overlap, and together are larger than the file")
     except ValueError as error:
         raise ValueError(f"{path}: cannot read this GGUF file: {first_line(error)}") from None
     return Settings(values, path), tensors

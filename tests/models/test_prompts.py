@@ -1,0 +1,48 @@
+"""How `generate` takes its prompts: many at once, and from the caller's own buffers."""
+
+import numpy as np
+
+from jaxkernels import models
+from jaxkernels.models._engine import generate as _generate
+from tests.models.model_files import recorded, tiny
+
+
+def test_logits_are_computed_in_proportion_to_the_prompts():
+    def rows_of_logits(count):
+        prompts, tables = [np.zeros(128, np.int32)] * count, np.zeros((count, 8), np.int32)
+        return sum(len(chunk.context_lens) for chunk in _generate._chunks(prompts, tables, 512))
+
+    assert rows_of_logits(320) == 10 * rows_of_logits(32)
+
+
+def test_more_prompts_than_a_chunk_holds_keep_their_own_options_and_draws(monkeypatch):
+    monkeypatch.setattr(_generate, "_CPU_CHUNK", 32)
+    monkeypatch.setattr(_generate, "_ACCELERATOR_CHUNK", 32)
+    expected = recorded("qwen3")
+    prompts, temperature = [[5]] * 21 + expected["prompts"] * 2, [1e4] * 21 + [0] * 6
+    ids = models.generate(
+        tiny("qwen3"), prompts, max_new_tokens=3, temperature=temperature, stop_ids=()
+    )
+    assert ids[21:] == [row[:3] for row in expected["greedy"]] * 2
+    assert len({row[0] for row in ids[:21]}) > 15
+
+
+def test_the_callers_buffers_are_read_at_once():
+    expected = recorded("qwen3")
+    prompts = [np.array(prompt, np.int32) for prompt in expected["prompts"]]
+    temperature, stop_ids = np.zeros(3, np.float32), np.int32([319])
+    steps = models.stream(
+        tiny("qwen3"), prompts, max_new_tokens=20, temperature=temperature, stop_ids=stop_ids
+    )
+    for buffer in (*prompts, temperature, stop_ids):
+        buffer[:] = expected["greedy"][0][0]
+    assert np.transpose(list(steps)).tolist() == expected["greedy"]
+
+    def one_buffer():
+        buffer = []
+        for prompt in expected["prompts"]:
+            buffer[:] = prompt
+            yield buffer
+
+    ids = models.generate(tiny("qwen3"), one_buffer(), max_new_tokens=20, stop_ids=())
+    assert ids == expected["greedy"]
