@@ -12,6 +12,7 @@ import pytest
 
 import jaxkernels
 from jaxkernels import _demo, cli, models
+from jaxkernels.models._formats import hub
 from tests.models.model_files import DATA, edited_copy, read_folder, tiny, write_gguf
 
 MODEL = ["--model", str(DATA / "qwen3"), "--dtype", "float32"]
@@ -124,6 +125,7 @@ def test_the_demo_runs_without_the_hub(capsys, monkeypatch):
         raise ConnectionError("no network")
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    monkeypatch.setattr(hub, "_listing", lambda *_: [])
     monkeypatch.setattr(_demo, "_WIDTH", 256)
     monkeypatch.setattr(_demo, "_HEAD_DIM", 16)
     monkeypatch.setattr(_demo, "_VOCAB", 1000)

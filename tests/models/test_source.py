@@ -70,6 +70,8 @@ def hub(tmp_path, monkeypatch):
         settings |= dict(HF_HUB_CACHE=str(tmp_path), HF_HUB_DISABLE_IMPLICIT_TOKEN=True)
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
+        # Older versions of the hub's client keep their own copy.
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", files, raising=False)
         monkeypatch.setattr(client, "_silent_until", {})
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
