@@ -4,16 +4,13 @@
 #include <algorithm>
 #include <atomic>
 
+#include "attention/cpu_scratch.h"
 #include "cpu/math.h"
 #include "cpu/threads.h"
 
 namespace jk::cpu {
 
-// A tile of scores is [key][row]. With rows in the lanes, the softmax needs no reductions.
-inline constexpr int kBlockRows = 48, kBlockKeys = 64;
-
-// The length of a head in scratch: whole vectors on every instruction set.
-inline int PaddedDim(int head_dim) { return CeilDiv(head_dim, 16) * 16; }
+inline int PaddedDim(int head_dim) { return CeilDiv(head_dim, kDimStep) * kDimStep; }
 
 struct Matrix {
   float* data;
@@ -62,15 +59,10 @@ class Arena {
 // A call's scratch, as an arena for each thread.
 class Arenas {
  public:
-  // Enough for any of the kernels: twelve tiles of heads, and four of scores.
-  static int64_t BytesEach(int head_dim) {
-    return sizeof(float) * kBlockKeys * (int64_t{12} * PaddedDim(head_dim) + 4 * kBlockRows);
-  }
-
   Arenas(void* memory, int64_t bytes, int head_dim)
       : memory_(static_cast<float*>(memory)),
-        floats_each_(BytesEach(head_dim) / sizeof(float)),
-        count_(bytes / BytesEach(head_dim)) {
+        floats_each_(int64_t{kArenaHeads} * PaddedDim(head_dim) + kArenaScores),
+        count_(bytes / sizeof(float) / floats_each_) {
     Require(count_ > 0, "scratch is too small");
   }
 

@@ -1,4 +1,5 @@
 #include "attention/args.h"
+#include "attention/cpu_scratch.h"
 #include "common/call.h"
 
 namespace jk {
@@ -25,5 +26,11 @@ void ReadAttentionArgs(const Call& call, AttentionArgs& args) {
   args.scratch =
       scratch.Expect(DType::kFloat32, args.scratch_rows * args.scratch_floats).as<float>();
 }
+
+JK_CONSTANT(attention_cpu_dim_step, cpu::kDimStep);
+JK_CONSTANT(attention_cpu_arena_heads, cpu::kArenaHeads);
+JK_CONSTANT(attention_cpu_arena_scores, cpu::kArenaScores);
+JK_CONSTANT(attention_cpu_min_piece_keys, cpu::kMinPieceKeys);
+JK_CONSTANT(attention_cpu_piece_statistics, cpu::kPieceStatistics);
 
 }  // namespace jk

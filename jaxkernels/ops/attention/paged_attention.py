@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jaxkernels._core import Checker, Implementation, Op, Shaped, public
+from jaxkernels._core import CONSTANTS, Checker, Implementation, Op, Shaped, public
 from jaxkernels.arrays.kv_cache import CACHE_AXES, INFERENCE_ONLY, KVCache, cache_arguments
 from jaxkernels.ops.attention import shared
 from jaxkernels.reference.attention import paged_attention as reference
@@ -24,8 +24,10 @@ def _scratch(
     sequences = max(math.prod(block_tables.shape[:-1]), 1)
     capacity = max(block_tables.shape[-1] * cache.page_size, 1)
     if backend == "cpu":
-        pieces = min(_CPU_PIECES // (sequences * cache.num_kv_heads), capacity // 128)
-        size = sequences * heads * pieces * (shared.cpu_padded_dim(head_dim) + 2)
+        most = capacity // CONSTANTS["attention_cpu_min_piece_keys"]
+        pieces = min(_CPU_PIECES // (sequences * cache.num_kv_heads), most)
+        piece = shared.cpu_padded_dim(head_dim) + CONSTANTS["attention_cpu_piece_statistics"]
+        size = sequences * heads * pieces * piece
         partials = {"partials": shared.floats(size)} if pieces > 1 else {}
         return {"scratch": shared.cpu_scratch(head_dim), **partials}
     workers = min(max(_GPU_BLOCKS // cache.num_kv_heads, 1), sequences * -(-capacity // 64))

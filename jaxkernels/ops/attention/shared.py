@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkernels._core import Checker, Shaped, like
+from jaxkernels._core import CONSTANTS, Checker, Shaped, like
 
 _LONGEST_WINDOW = 2**31 - 1
 
@@ -49,12 +49,14 @@ def cpu_workers() -> int:
 
 
 def cpu_padded_dim(head_dim: int) -> int:
-    return -(-head_dim // 16) * 16
+    step = CONSTANTS["attention_cpu_dim_step"]
+    return -(-head_dim // step) * step
 
 
 def cpu_scratch(head_dim: int) -> Shaped:
-    """What `RequireArenas` in cpu_tiles.h asks for."""
-    return floats(cpu_workers(), 64 * (12 * cpu_padded_dim(head_dim) + 192))
+    """A row for each thread: its arena, in cpu_tiles.h."""
+    heads = CONSTANTS["attention_cpu_arena_heads"] * cpu_padded_dim(head_dim)
+    return floats(cpu_workers(), heads + CONSTANTS["attention_cpu_arena_scores"])
 
 
 def tile_scratch(backend: str, q: Shaped, **_: Any) -> dict[str, Shaped]:

@@ -10,12 +10,11 @@ namespace cpu {
 namespace {
 
 constexpr int kDecodeKeys = 32;  // a tile of float32 keys stays in L1
-constexpr int kMinPieceKeys = 128;
 
 class Decode {
  public:
   explicit Decode(const AttentionArgs& args) : args_(args), dim_(PaddedDim(args.cache.head_dim)) {
-    const int64_t floats = int64_t{args.AllSequences()} * args.heads * (dim_ + 2);
+    const int64_t floats = int64_t{args.AllSequences()} * args.heads * (dim_ + kPieceStatistics);
     max_pieces_ = Max<int64_t>(args.partial_floats / Max<int64_t>(floats, 1), 1);
   }
 
@@ -45,7 +44,8 @@ class Decode {
   }
   // The values, then the peak and the total.
   float* Partial(int s, int head, int piece) const {
-    return args_.partials + ((int64_t{s} * args_.heads + head) * max_pieces_ + piece) * (dim_ + 2);
+    return args_.partials +
+           ((int64_t{s} * args_.heads + head) * max_pieces_ + piece) * (dim_ + kPieceStatistics);
   }
 
   void RunPiece(int s, int kv_head, int piece, Arena arena) const {
