@@ -7,6 +7,7 @@ from jaxkernels.arrays.kv_cache import KVCache
 from jaxkernels.arrays.quantized_tensor import QuantizedTensor
 from jaxkernels.ops.argmax import argmax
 from jaxkernels.ops.attention.attention import attention
+from jaxkernels.ops.attention.dot_product_attention import dot_product_attention
 from jaxkernels.ops.attention.paged_attention import paged_attention
 from jaxkernels.ops.attention.write_kv import write_kv
 from jaxkernels.ops.linear.dequantize import dequantize
@@ -32,6 +33,7 @@ __all__ = [
     "argmax",
     "attention",
     "dequantize",
+    "dot_product_attention",
     "dsv4",
     "embedding",
     "export_checks",

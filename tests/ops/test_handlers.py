@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from tests.support import odd_shapes
 
 # Buffers with an axis that nothing else in the call determines, or that may have room to spare.
-ELASTIC = r".* (table|block_tables|(extra_)?(cache|indices)|scratch|partials|logits)|argmax x"
+ELASTIC = r".* (table|block_tables|(extra_)?(cache|indices)|scratch|partials|logits|mask)|argmax x"
 # Those whose type may not matter.
 UNTYPED = r".* (after|scratch)"
 WILD_OPTIONS = {

@@ -215,19 +215,40 @@ def write_kv(d):
     return jk.write_kv, (cache, k, v, d.slots(7 * page_size, tokens))
 
 
-def attention(d):
-    batch, (heads, kv_heads), size = d.one_of((), (2,)), d.heads(), d.one_of(1, *HEAD_SIZES)
+def _dense_attention(d):
+    """q, k, v and a mask. The mask is integers, so that it is no float to differentiate."""
+    batch, (heads, kv_heads), size = d.one_of((2,), ()), d.heads(), d.one_of(1, *HEAD_SIZES)
     queries = d.one_of(*SIZES[:-2])
     keys = d.one_of(*SIZES) if d.flag() else queries
+    q, k = d.floats(*batch, queries, heads, size), d.floats(*batch, keys, kv_heads, size)
+    v = d.floats(*batch, keys, kv_heads, d.one_of(*HEAD_SIZES) if d.flag() else size)
+    return q, k, v, d.maybe(d.indices(4, *(d.one_of(n, 1) for n in (*batch, heads, queries, keys))))
+
+
+def attention(d):
+    q, k, v, mask = _dense_attention(d)
     options = d.score_options()
     options["causal"] = options["window"] is not None or d.flag()
-    ids = d.maybe(np.sort(d.indices(3, *batch, keys))) if keys == queries else None
+    ids = d.maybe(np.sort(d.indices(3, *q.shape[:-2]))) if q.shape[-3] == k.shape[-3] else None
 
-    def function(q, k, v, ids, implementation):
-        return jk.attention(q, k, v, segment_ids=ids, **options, implementation=implementation)
+    def function(q, k, v, ids, mask, sinks, implementation):
+        more = {"segment_ids": ids, "mask": mask, "sinks": sinks, "return_lse": True}
+        return jk.attention(q, k, v, **options, **more, implementation=implementation)
 
-    k, v = d.floats(2, *batch, keys, kv_heads, size)
-    return function, (d.floats(*batch, queries, heads, size), k, v, ids)
+    return function, (q, k, v, ids, mask, d.maybe(d.weight(q.shape[-2])))
+
+
+def dot_product_attention(d):
+    q, k, v, mask = _dense_attention(d)
+    options = {"is_causal": d.flag(), "local_window_size": d.one_of((20, 3), None, 0, (0, 70))}
+
+    def function(q, k, v, mask, queries, keys, implementation):
+        more = {"query_seq_lengths": queries, "key_value_seq_lengths": keys}
+        more["implementation"] = implementation
+        return jk.dot_product_attention(q, k, v, mask=mask, **options, **more)
+
+    lengths = (d.maybe(d.indices(x.shape[-3] + 2, *x.shape[:-3])) for x in (q, k))
+    return function, (q, k, v, mask, *lengths)
 
 
 def paged_attention(d):
@@ -357,7 +378,7 @@ def linear_fused(d):
 
 # Those whose gradients are checked too, and all.
 SMOOTH = [rms_norm, add_rms_norm, swiglu, softmax, rope, apply_rotary, qk_norm_rope, rope_qkv]
-SMOOTH += [geglu, attention, dsv4_q_norm_rope, linear, linear_quantised]
+SMOOTH += [geglu, attention, dot_product_attention, dsv4_q_norm_rope, linear, linear_quantised]
 DRAWS = [*SMOOTH, argmax, sample, rope_qkv_to_cache, write_kv, paged_attention, dsv4_indexer_q]
 DRAWS += [dsv4_k_norm_rope_store, dsv4_read_cache, dsv4_sparse_attention]
 DRAWS += [quantize, dequantize, embedding, linear_fused]

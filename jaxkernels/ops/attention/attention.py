@@ -7,7 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, like, public
+from jaxkernels._core import (
+    Backward,
+    Checker,
+    Implementation,
+    Op,
+    Shaped,
+    like,
+    public,
+    saturate_indices,
+)
 from jaxkernels.ops.attention import gpu, shared
 from jaxkernels.reference.attention import attention as reference
 from jaxkernels.reference.precision import gradients, widen
@@ -79,20 +88,23 @@ _BACKWARD = Op(
     results={"q_grad": _HEADS, "k_grad": _HEADS, "v_grad": _HEADS, "sinks_grad": "G | ..."},
     shapes=_backward_shapes,
     reference=_backward_reference,
+    broadcast=("mask",),
     scratch=_scratch,
     lower=_lower_backward,
 )
 
-# Its options are `scale`, `softcap`, and the band of `reference.visible_pairs`.
+# Its options are `scale`, `softcap`, and the band of `reference.visible_pairs`. Only the reference
+# takes a bias.
 ATTENTION = Op(
     "attention",
-    operands=_OPERANDS,
+    operands={**_OPERANDS, "bias": _OPERANDS["mask"]},
     results=_RESULTS,
     shapes=_shapes,
     reference=reference.attention,
     backward=Backward(
         _BACKWARD, {n: f"{n}_grad" for n in ("q", "k", "v", "sinks")}, optional=("lse_grad",)
     ),
+    broadcast=("mask", "bias"),
     scratch=_scratch,
     lower=_lower,
 )
@@ -115,7 +127,8 @@ def checked_qkv(check: Checker, **named: Any) -> tuple[jax.Array, jax.Array, jax
 
 def for_each_pair(check: Checker, name: str, value: Any, q: Shaped, k: Shaped) -> jax.Array:
     """An array that broadcasts to `[..., H, Tq, Tk]`, with that many axes and no more elements."""
-    array, pairs = check.array(name, value), (*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])
+    array = check.array(name, saturate_indices(value))
+    pairs = (*q.shape[:-3], q.shape[-2], q.shape[-3], k.shape[-3])
     jax.eval_shape(partial(check.broadcast, name, shape=pairs), array)
     return jnp.expand_dims(array, range(len(pairs) - array.ndim))
 

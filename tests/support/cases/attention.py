@@ -12,6 +12,17 @@ def dense_arguments(rng, batch):
     return q, k, v, np.sort(rng.integers(0, 2, (batch, 6), np.int32))
 
 
+def masked_arguments(rng, batch):
+    q, k, v = (normal(rng, (batch, *shape)) for shape in [(3, 4, 8), (6, 2, 8), (6, 2, 5)])
+    mask = rng.integers(0, 3, (batch, 4, 1, 6), np.int32)
+    mask[..., 0] = 1  # The tests' loss has no value at an lse of -inf.
+    return q, k, v, mask, normal(rng, 4)
+
+
+def masked(q, k, v, mask, sinks, **options):
+    return jk.attention(q, k, v, mask=mask, sinks=sinks, return_lse=True, **options)
+
+
 def paged_arguments(rng, tokens, sequences):
     cache = jk.KVCache(normal(rng, (2, 5, 4, 8)), normal(rng, (2, 5, 4, 8)))
     tables = rng.integers(0, 5, (sequences, 3), np.int32)
@@ -41,6 +52,14 @@ CASES = [
         token_axes=(0, 0, 0, 0),
         differentiable=(0, 1, 2),
         splits={"batch": (P("x"),) * 4, "heads": (HEADS, HEADS, HEADS, P())},
+    ),
+    Case(
+        "attention_masked",
+        masked,
+        masked_arguments,
+        token_axes=(0, 0, 0, 0, None),
+        differentiable=(0, 1, 2, 4),
+        splits={"batch": (*[P("x")] * 4, P()), "heads": (*[HEADS] * 3, P(None, "x"), P("x"))},
     ),
     Case(
         "paged_attention",
