@@ -67,7 +67,9 @@ def project(
 
     linear = functools.partial(jk.linear, x, out_dtype=out_dtype, implementation=implementation)
     if is_matrix:
-        y = linear(weight, bias, activation=activation, shards=shards if activation else 1, **shared)
+        y = linear(
+            weight, bias, activation=activation, shards=shards if activation else 1, **shared
+        )
     else:
         y = weight(x) if callable(weight) else _pack([linear(part) for part in weight], shards)
         y = y if bias is None else add_bias(widen(y), bias, 1.0, y.dtype)

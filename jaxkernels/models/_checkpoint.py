@@ -58,11 +58,14 @@ class Checkpoint:
     def match(self, model: nnx.Module) -> list[tuple[Parameter, list[Tensor]]]:
         """Each of the model's parameters with its tensors, which must have the shapes it needs."""
         family, unused, matched = FAMILIES[self.config.family], dict(self.tensors), []
-        for parameter in parameters(model):
+        order = list(family.tensors)
+        for parameter in sorted(parameters(model), key=lambda p: order.index(family.entry(p.path))):
             names = family.stored_names(parameter.path, self.format)
             rows = parameter.parts if len(names) > 1 else [sum(parameter.parts)]
             shapes = [(count, *parameter.variable.shape[1:]) for count in rows]
-            matched.append((parameter, [self._take(unused, *n) for n in zip(names, shapes, strict=True)]))
+            matched.append(
+                (parameter, [self._take(unused, *n) for n in zip(names, shapes, strict=True)])
+            )
         self._report(unused)
         return matched
 
@@ -78,7 +81,7 @@ class Checkpoint:
         return tensor
 
     def _report(self, unused: dict[str, Tensor]) -> None:
-        """transformers passes over extra tensors. Whole layers more mean that a setting is wrong."""
+        """transformers passes over extra tensors. Extra layers mean that a setting is wrong."""
         layer = re.compile(rf"{getattr(LAYERS, self.format)}\.(\d{{1,9}})\.")
         for key, tensor in sorted(unused.items()):
             found = layer.match(key)
@@ -89,7 +92,9 @@ class Checkpoint:
                 )
         if unused:
             names = ", ".join(sorted(tensor.name for tensor in unused.values()))
-            self.warnings.append(f"{self.origin}: tensors that the model does not use: {names:.300}")
+            self.warnings.append(
+                f"{self.origin}: tensors that the model does not use: {names:.300}"
+            )
 
 
 def open_checkpoint(source: Source, max_positions: int | None) -> Checkpoint:

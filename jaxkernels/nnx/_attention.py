@@ -95,7 +95,12 @@ class Attention(nnx.Module):
             num_heads * self.head_dim, features, use_bias=out_bias, sharding=(shard_axis, None)
         )
         norm = functools.partial(
-            RMSNorm, self.head_dim, epsilon=epsilon, weight_offset=norm_offset, param_dtype=param_dtype, rngs=rngs
+            RMSNorm,
+            self.head_dim,
+            epsilon=epsilon,
+            weight_offset=norm_offset,
+            param_dtype=param_dtype,
+            rngs=rngs,
         )
         self.q_norm = nnx.data(norm() if qk_norm else None)
         self.k_norm = nnx.data(norm() if qk_norm else None)

@@ -1,14 +1,17 @@
 """Make the tiny models in `data/`, and record what transformers computes from them.
 
 Needs torch and transformers, which the test suite does not:  python tests/models/record.py
+With the names of models, it records only those.
 """
 
 import json
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -93,6 +96,57 @@ CONFIGS = {
     ),
 }
 
+# Prompts pass these models' windows, and stay within LongRoPE's short factors.
+SMALL = COMMON | dict(
+    vocab_size=96,
+    intermediate_size=64,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    pad_token_id=0,
+)
+GEMMA = SMALL | dict(hidden_size=32, head_dim=16, sliding_window=8, query_pre_attn_scalar=16)
+CONFIGS |= {
+    "mistral": transformers.MistralConfig(
+        **SMALL | dict(hidden_size=32), head_dim=16, sliding_window=8
+    ),
+    "phi3": transformers.Phi3Config(
+        **SMALL,
+        sliding_window=11,
+        original_max_position_embeddings=64,
+        rope_parameters=dict(
+            rope_type="longrope",
+            rope_theta=1e4,
+            partial_rotary_factor=0.75,
+            short_factor=[1 + i / 4 for i in range(6)],
+            long_factor=[2.0 + i for i in range(6)],
+        ),
+    ),
+    "gemma3": transformers.Gemma3TextConfig(
+        **GEMMA | dict(num_hidden_layers=3),
+        layer_types=["sliding_attention", "full_attention", "sliding_attention"],
+        rope_parameters=dict(
+            full_attention=dict(rope_type="linear", factor=8.0, rope_theta=1e6),
+            sliding_attention=dict(rope_type="default", rope_theta=100.0),
+        ),
+    ),
+    # For the worked example in docs/adding-a-model.md.
+    "gemma2": transformers.Gemma2Config(
+        **GEMMA | dict(query_pre_attn_scalar=9),
+        attn_logit_softcapping=2.0,
+        final_logit_softcapping=3.0,
+    ),
+}
+# Other settings for the same weights, and how many tokens to give each.
+VARIANTS = [
+    ("mistral", {"sliding_window": None}, 20),
+    ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, 20),
+    ("phi3", {}, 64),
+    ("phi3", {}, 65),
+    ("phi3", {"rope_parameters": None, "rope_theta": 25e4, "sliding_window": None}, 20),
+    ("gemma3", {"query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0}, 20),
+    ("gemma3", {"layer_types": None, "rope_parameters": None}, 20),
+]
+
 # Each replaces the RoPE settings of "llama-biased", in the spelling of transformers 4.
 FACTORS = {"short_factor": [1 + i / 8 for i in range(16)], "long_factor": [4.0] * 16}
 SCALINGS = [
@@ -174,15 +228,16 @@ def record_tiny(name, config):
     model = transformers.AutoModelForCausalLM.from_config(config)
     # The default initialisation leaves norms at 1 and biases at 0, which would hide mistakes.
     for key, weight in model.named_parameters():
-        weight.normal_(1.0 if "norm" in key else 0.0, 0.3 if "norm" in key else 0.15)
+        is_gain = "norm" in key and not name.startswith("gemma")
+        weight.normal_(1.0 if is_gain else 0.0, 0.3 if "norm" in key else 0.15)
     model.to(torch.bfloat16).save_pretrained(
         folder, max_shard_size="150KB" if name == "llama" else "1GB"
     )
 
     model = load(folder)
-    tokens = torch.randint(3, VOCAB_SIZE, (2, 20))
+    tokens = torch.randint(3, config.vocab_size, (2, 20))
     np.save(folder / "logits.npy", model(tokens).logits.numpy())
-    prompts = [torch.randint(3, VOCAB_SIZE, (length,)).tolist() for length in (1, 17, 40)]
+    prompts = [torch.randint(3, config.vocab_size, (length,)).tolist() for length in (1, 17, 40)]
     recorded = {
         "tokens": tokens.tolist(),
         "prompts": prompts,
@@ -194,6 +249,54 @@ def record_tiny(name, config):
         tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
         recorded |= record_text(transformers.AutoTokenizer.from_pretrained(folder))
     (folder / "recorded.json").write_text(json.dumps(recorded) + "\n")
+
+
+def record_variants():
+    """The first logits of the last of the tokens 0, 1, 2 and so on."""
+    cases = []
+    for name, changes, length in VARIANTS:
+        with tempfile.TemporaryDirectory() as folder:
+            shutil.copy(DATA / name / "model.safetensors", folder)
+            config = json.loads((DATA / name / "config.json").read_text())
+            Path(folder, "config.json").write_text(json.dumps(config | changes))
+            logits = load(folder)(torch.arange(length)[None]).logits
+            cases.append([name, changes, length, logits[0, -1, :16].tolist()])
+    (DATA / "variants.json").write_text(json.dumps(cases) + "\n")
+
+
+def record_vision():
+    """The settings and tensor names of vision models, whose text parts are two of the above."""
+    sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    sizes |= dict(image_size=8, patch_size=4)
+    kinds = {"gemma3": transformers.Gemma3Config, "mistral": transformers.Mistral3Config}
+    cases = {}
+    for name, kind in kinds.items():
+        text = load(DATA / name)
+        tied = text.config.tie_word_embeddings
+        config = kind(
+            text_config=text.config.to_dict(), vision_config=dict(sizes), tie_word_embeddings=tied
+        )
+        model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+        model.model.language_model.load_state_dict(text.model.state_dict())
+        model.lm_head.load_state_dict(text.lm_head.state_dict())
+        tokens = torch.arange(20)[None]
+        torch.testing.assert_close(model(tokens).logits, text(tokens).logits, atol=1e-4, rtol=0)
+        layouts = []
+        for original in (True, False):
+            with tempfile.TemporaryDirectory() as folder:
+                model.save_pretrained(folder, save_original_format=original)
+                config = json.loads(Path(folder, "config.json").read_text())
+                stored = safetensors.torch.load_file(Path(folder, "model.safetensors"))
+            # Each name, with the text model's name for the same tensor if it has one.
+            own = dict(text.named_parameters())
+            layouts.append(
+                {
+                    key: next((n for n in own if torch.equal(own[n], tensor)), None)
+                    for key, tensor in stored.items()
+                }
+            )
+        cases[name] = {"config": config, "layouts": layouts}
+    (DATA / "vision.json").write_text(json.dumps(cases) + "\n")
 
 
 def record_scalings():
@@ -221,7 +324,10 @@ def record_smollm2():
 
 if __name__ == "__main__":
     with torch.no_grad():
-        for name, config in CONFIGS.items():
-            record_tiny(name, config)
-        record_scalings()
-        record_smollm2()
+        for name in sys.argv[1:] or CONFIGS:
+            record_tiny(name, CONFIGS[name])
+        record_variants()
+        record_vision()
+        if not sys.argv[1:]:
+            record_scalings()
+            record_smollm2()

@@ -124,11 +124,11 @@ def test_the_caches_are_updated_in_place():
     dtype = jnp.dtype(jnp.bfloat16)
     steps, weights = _steps.steps_for(models.load(DATA / "qwen3", dtype=dtype))
     # Far larger than the workspace of a GPU's GEMMs, and never allocated.
-    state = steps.start.eval_shape(2, 2, 2**18, 4, 16, dtype)
+    state = steps.start.eval_shape(weights, 2, 2**18, dtype)
     pair, rows = np.zeros(2, np.int32), np.zeros(16, np.int32)
     request = _steps.Request(np.zeros((2, 4), np.int32), pair, pair, None)
     chunk = _steps.Chunk(rows, rows, rows, np.zeros(3, np.int32), pair, pair > 0)
-    one_array = state.caches[0][0].size * dtype.itemsize
+    one_array = state.caches[0].size * dtype.itemsize
     for program, extra in ((steps.decode, 1), (steps.decode, 4), (steps.prefill, chunk)):
         memory = program.lower(weights, state, request, extra).compile().memory_analysis()
         assert memory.alias_size_in_bytes >= 4 * one_array
@@ -138,7 +138,7 @@ def test_the_caches_are_updated_in_place():
 def test_the_cpu_takes_no_step_once_every_sequence_has_ended():
     with jax.default_device(jax.devices("cpu")[0]):
         steps, weights = _steps.steps_for(models.load(DATA / "qwen3", dtype="float32"))
-    state = steps.start(2, 2, 2, 4, 16, jnp.dtype("float32"))._replace(active=np.ones(2, bool))
+    state = steps.start(weights, 2, 2, jnp.dtype("float32"))._replace(active=np.ones(2, bool))
     request = _steps.Request(np.int32([[0], [1]]), np.int32([2, 3]), np.int32([-1]), None)
     state, emitted = steps.decode(weights, state, request, 4)
     assert state.count == 2
@@ -153,7 +153,7 @@ def test_a_decode_step_is_six_calls_a_layer_or_one_in_all(batch):
     model = models.Decoder(config, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     steps, weights = _steps.steps_for(model)
     layers, rows = config.num_layers, np.zeros(batch, np.int32)
-    state = steps.start.eval_shape(batch, layers, 4, config.num_kv_heads, 64, model.dtype)
+    state = steps.start.eval_shape(weights, batch, 4, model.dtype)
     request = _steps.Request(np.zeros((batch, 4), np.int32), rows, rows, None)
     expected = {"linear_fused": 4 * layers + 1, "argmax": 1}
     expected |= {"rope_qkv_to_cache": layers, "paged_attention": layers}

@@ -81,7 +81,7 @@ def test_generation_has_two_all_reduces_a_layer_and_copies_no_cache(kind):
     request = _steps.Request(np.zeros((2, 4), np.int32), pair, pair, None)
     chunk = _steps.Chunk(rows, rows, rows, np.zeros(3, np.int32), pair, pair > 0)
     with jax.set_mesh(mesh):
-        state = steps.start(2, 2, 16384, 4, 16, jnp.dtype("float32"))
+        state = steps.start(weights, 2, 16384, jnp.dtype("float32"))
         for program, extra in ((steps.decode, 4), (steps.prefill, steps.put(chunk))):
             compiled = program.lower(weights, state, steps.put(request), extra).compile()
             # Outside the layers: the embedding's rows are summed, and the logits gathered.
@@ -89,7 +89,7 @@ def test_generation_has_two_all_reduces_a_layer_and_copies_no_cache(kind):
                 "all-reduce": 2 * len(model.layers) + 1,
                 "all-gather": 1,
             }
-            one_shard = state.caches[0][0].nbytes // 4
+            one_shard = state.caches[0].nbytes // 4
             assert compiled.memory_analysis().temp_size_in_bytes < one_shard / 4
 
 

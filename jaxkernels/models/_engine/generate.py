@@ -15,6 +15,7 @@ from jaxkernels.arrays.kv_cache import FP8_DTYPES
 from jaxkernels.models._config import Config
 from jaxkernels.models._decoder import Decoder
 from jaxkernels.models._engine.steps import NO_TOKEN, PAGE_SIZE, Chunk, Request, Sampling, steps_for
+from jaxkernels.nnx._attention import warn_if_fp8_is_too_coarse
 from jaxkernels.ops.sample import checked_option
 
 _check = Checker("generate")
@@ -94,6 +95,7 @@ def stream(
         _check.fail("cache_dtype", f"be FP8 or the model's {model.dtype}", cache_dtype, TypeError)
     if not rows or max_new_tokens == 0:
         return iter(())
+    warn_if_fp8_is_too_coarse(model, cache_dtype)
 
     stops = [token for token in stops if 0 <= token < config.vocab_size]
     stops += [NO_TOKEN] * (max(len(stops), _MIN_STOP_IDS) - len(stops))
@@ -107,7 +109,7 @@ def _run(
     model: Decoder, prompts: list[np.ndarray], request: Request, num_pages: int, cache_dtype: Dtype
 ) -> Iterator[list[int | None]]:
     steps, weights = steps_for(model)
-    config, on_device = model.config, steps.put(request)
+    on_device = steps.put(request)
     on_cpu = steps.platform == "cpu"
     chunk_size = _CPU_CHUNK if on_cpu else _ACCELERATOR_CHUNK
     is_slow = on_cpu and sum(weight.nbytes for weight in weights) > _LARGE_ON_CPU
@@ -119,8 +121,7 @@ def _run(
         with jax.set_mesh(steps.mesh):
             return program(*args)
 
-    shape = (config.num_layers, num_pages, config.num_kv_heads, config.head_dim)
-    state = call(steps.start, len(prompts), *shape, jnp.dtype(cache_dtype))
+    state = call(steps.start, weights, len(prompts), num_pages, jnp.dtype(cache_dtype))
     for chunk in _chunks(prompts, request.block_tables, chunk_size):
         state, first = call(steps.prefill, weights, state, on_device, steps.put(chunk))
 

@@ -12,7 +12,6 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 import jaxkernels as jk
 from jaxkernels import blocks
 from jaxkernels.models._decoder import Decoder
-from jaxkernels.nnx import PagedCache
 
 PAGE_SIZE = 16
 NO_TOKEN = -1
@@ -29,7 +28,7 @@ class Sampling(NamedTuple):
 class Request(NamedTuple):
     """What stays the same while a batch of S sequences is generated."""
 
-    block_tables: Any  # [S, pages]; a sequence's pages are consecutive
+    block_tables: Any  # [S, pages]
     max_lengths: Any  # [S], prompt included
     stop_ids: Any  # padded with NO_TOKEN
     sampling: Sampling | None  # None is greedy
@@ -38,7 +37,7 @@ class Request(NamedTuple):
 class State(NamedTuple):
     """What each step replaces. It is donated, so the caches are updated in place."""
 
-    caches: list[tuple[jax.Array, jax.Array]]  # K and V: jit flattens tuples without Python
+    caches: list[jax.Array]  # the leaves of every `nnx.Cache` that the layers make, unopened
     tokens: Any  # [S]: the newest, which is not yet in the cache
     positions: Any  # [S]: of the newest
     active: Any  # [S]
@@ -66,15 +65,15 @@ class Steps:
     They take the weights as a flat list, since walking an NNX graph costs more than a step.
     """
 
-    def __init__(self, graph: Any, tree: Any, replicated: Sharding, by_head: Sharding):
+    def __init__(self, graph: Any, tree: Any, replicated: Sharding):
         self._graph, self._tree = graph, tree
         self.replicated = replicated
         self.mesh: Any = replicated.mesh if isinstance(replicated, NamedSharding) else None
         device: Any = next(iter(replicated.device_set))
         self.platform: str = device.platform
         # Fixed, so that a program's results are exactly what it was compiled to take.
-        state = State(by_head, *[replicated] * 4)  # type: ignore[arg-type, call-arg]
-        self.start = jax.jit(_start, static_argnums=range(6), out_shardings=state)
+        state = State(self._cache_shardings(), replicated, replicated, replicated, replicated)
+        self.start = jax.jit(self._start, static_argnums=(1, 2, 3), out_shardings=state)
         self.prefill = jax.jit(self._prefill, donate_argnums=1, out_shardings=(state, replicated))
         self.decode = jax.jit(
             self._decode,
@@ -91,6 +90,31 @@ class Steps:
             ),
             tree,
         )
+
+    def _model(self, weights: list[Any], pages: int = 0, dtype: Any = None) -> Decoder:
+        """The model, each of whose sublayers has made its own empty state."""
+        model = nnx.merge(self._graph, self._tree.unflatten(weights))
+        with nnx.use_eager_sharding(False):
+            model.init_cache(pages, PAGE_SIZE, dtype)
+        return model
+
+    def _cache_shardings(self) -> list[Any]:
+        """For each leaf of the state, what its variable's metadata asks for."""
+        blanks = [np.zeros(())] * self._tree.num_leaves
+        variables = jax.eval_shape(lambda: nnx.state(self._model(blanks), nnx.Cache))
+        specs = [
+            PartitionSpec(*variable.get_metadata().get("out_sharding") or ())
+            for variable in jax.tree.leaves(variables, lambda node: isinstance(node, nnx.Variable))
+            for _ in jax.tree.leaves(variable)
+        ]
+        return [
+            self.replicated if self.mesh is None else NamedSharding(self.mesh, s) for s in specs
+        ]
+
+    def _start(self, weights: list[jax.Array], sequences: int, pages: int, dtype: Any) -> State:
+        caches = jax.tree.leaves(nnx.state(self._model(weights, pages, dtype), nnx.Cache))
+        zeros = jnp.zeros(sequences, jnp.int32)
+        return State(caches, zeros, zeros, jnp.zeros(sequences, bool), jnp.int32(0))
 
     def _prefill(
         self, weights: list[jax.Array], state: State, request: Request, chunk: Chunk
@@ -144,7 +168,9 @@ class Steps:
     def _step(
         self, weights: list[jax.Array], state: State, request: Request
     ) -> tuple[State, jax.Array]:
-        slots = request.block_tables[:, 0] * PAGE_SIZE + state.positions
+        column, offset = jnp.divmod(state.positions, PAGE_SIZE)
+        page = jnp.take_along_axis(request.block_tables, column[:, None], axis=1, mode="clip")
+        slots = page[:, 0] * PAGE_SIZE + offset
         pages = blocks.Pages(
             jnp.where(state.active, slots, -1),
             request.block_tables,
@@ -166,13 +192,11 @@ class Steps:
         tokens: jax.Array,
         positions: jax.Array,
         pages: blocks.Pages,
-    ) -> tuple[list[tuple[jax.Array, jax.Array]], jax.Array]:
-        model = nnx.merge(self._graph, self._tree.unflatten(weights))
-        for layer, cache in zip(model.layers, state.caches, strict=True):
-            layer.attention.cache = PagedCache(jk.KVCache(*cache))
+    ) -> tuple[list[jax.Array], jax.Array]:
+        model = self._model(weights)
+        nnx.update(model, jax.tree.structure(nnx.state(model, nnx.Cache)).unflatten(state.caches))
         logits = model.step(tokens, positions, pages)
-        filled = [layer.attention.cache.get_value() for layer in model.layers]
-        caches = [(cache.k, cache.v) for cache in filled]
+        caches = jax.tree.leaves(nnx.state(model, nnx.Cache))
 
         if self.mesh is not None and self.mesh.auto_axes:
             logits = jax.lax.with_sharding_constraint(logits, self.replicated)
@@ -181,15 +205,6 @@ class Steps:
         options = request.sampling._asdict()
         key = jax.random.fold_in(jax.random.key(options.pop("seed")), state.count)
         return caches, jk.sample(key, logits, implementation=model.implementation, **options)
-
-
-def _start(
-    sequences: int, layers: int, pages: int, kv_heads: int, head_dim: int, dtype: Any
-) -> State:
-    empty = jk.KVCache.zeros(pages, PAGE_SIZE, kv_heads, head_dim, dtype)
-    caches = [(empty.k, empty.v)] * layers
-    zeros = jnp.zeros(sequences, jnp.int32)
-    return State(caches, zeros, zeros, jnp.zeros(sequences, bool), jnp.int32(0))
 
 
 def _continues(request: Request, tokens: jax.Array, positions: jax.Array) -> jax.Array:
@@ -208,10 +223,7 @@ def steps_for(model: Decoder) -> tuple[Steps, list[jax.Array]]:
     meshes = (w.sharding.mesh for w in weights if isinstance(w.sharding, NamedSharding))
     mesh = next(meshes, None)
     if mesh is None:
-        device = weights[0].sharding
-        return _cached_steps(graph, tree, device, device), weights
-    replicated = NamedSharding(mesh, PartitionSpec())
-    by_head = NamedSharding(mesh, PartitionSpec(model.shard_axis))
-    steps = _cached_steps(graph, tree, replicated, by_head)
+        return _cached_steps(graph, tree, weights[0].sharding), weights
+    steps = _cached_steps(graph, tree, NamedSharding(mesh, PartitionSpec()))
     # Adapters made outside the mesh would otherwise be sent to it at every step.
     return steps, [w if isinstance(w.sharding, NamedSharding) else steps.put(w) for w in weights]

@@ -15,7 +15,9 @@ def blueprint_of(config: Config) -> Blueprint:
     check.choice("config.family", config.family, tuple(FAMILIES))
     if config.windows:
         expected = f"have an entry for each of the {config.num_layers} layers"
-        check.that(len(config.windows) == config.num_layers, "config.windows", expected, config.windows)
+        check.that(
+            len(config.windows) == config.num_layers, "config.windows", expected, config.windows
+        )
     family = FAMILIES[config.family]
     own = dict(config.family_settings)
     for name in own:

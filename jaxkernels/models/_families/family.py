@@ -75,14 +75,15 @@ class Family:
     # Undoes what llama.cpp's converter did to a tensor, given its name, its rows and the config.
     restore_gguf: Callable[[str, np.ndarray, Config], np.ndarray] = lambda name, rows, config: rows
 
+    def entry(self, path: Sequence[str | int]) -> str:
+        """The key of `tensors` for the parameter at `path`."""
+        key = ".".join("*" if isinstance(step, int) else step for step in path)
+        return key if key in self.tensors else key.rpartition(".")[0]
+
     def stored_names(self, path: Sequence[str | int], format: Format) -> list[str]:
         """The tensors whose rows, in turn, make the parameter at `path`."""
-        prefix = ""
-        if path[0] == "layers":
-            prefix = f"{getattr(LAYERS, format)}.{path[1]}."
-            path = ("layers", "*", *path[2:])
-        key, suffix = ".".join(map(str, path)), ""
-        if key not in self.tensors:
-            key, _, variable = key.rpartition(".")
-            suffix = ".bias" if variable == "bias" else ".weight"
+        key = self.entry(path)
+        prefix = f"{getattr(LAYERS, format)}.{path[1]}." if path[0] == "layers" else ""
+        is_of_module = len(key.split(".")) < len(path)
+        suffix = (".bias" if path[-1] == "bias" else ".weight") if is_of_module else ""
         return [prefix + name + suffix for name in getattr(self.tensors[key], format).split()]

@@ -43,7 +43,9 @@ def from_transformers(settings: Settings) -> Config:
     window = settings.positive("sliding_window", int, None)
     windows = transformers_config.read_windows(settings, window, config.num_layers)
     rotary_dim = _checked(int(config.head_dim * share), settings.name("partial_rotary_factor"))
-    return dataclasses.replace(config, windows=windows, family_settings=(("rotary_dim", rotary_dim),))
+    return dataclasses.replace(
+        config, windows=windows, family_settings=(("rotary_dim", rotary_dim),)
+    )
 
 
 def from_gguf(settings: Settings, tensors: dict[str, Tensor]) -> Config:
