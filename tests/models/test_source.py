@@ -7,6 +7,7 @@ import json
 import os
 import threading
 import urllib.parse
+from pathlib import Path
 
 import huggingface_hub
 import pytest
@@ -96,6 +97,22 @@ def test_a_silent_hub_is_waited_for_once_and_then_the_cache_serves(hub, monkeypa
     assert hub.requests <= 1
 
 
+@pytest.mark.parametrize("status", [401, 500])
+def test_the_cache_serves_when_the_hub_fails(hub, status):
+    config = models.load("owner/name").config
+    hub.refusal = ("/", status, "Failed")
+    assert models.load("owner/name").config == config
+
+
+def test_shards_are_fetched_by_the_names_in_their_index(hub):
+    weights = hub.files.pop("model.safetensors")
+    index = {"weight_map": {"model.norm.weight": "parts/w[1].safetensors"}}
+    hub.files["model.safetensors.index.json"] = json.dumps(index).encode()
+    hub.files |= {"parts/w[1].safetensors": weights, "consolidated.safetensors": weights}
+    assert models.load("owner/name").config.num_layers == 2
+    assert not list(Path(constants.HF_HUB_CACHE).rglob("consolidated*"))
+
+
 def test_a_silent_hub_and_no_cache(hub, monkeypatch):
     fall_silent(hub, monkeypatch)
     with pytest.raises(OSError, match=r"not in the cache.*127.0.0.1.*timed out.*check the network"):
@@ -169,3 +186,28 @@ def test_a_git_lfs_pointer(tmp_path, name):
     with pytest.raises(ValueError, match=f"{name}: this is a git-LFS pointer.*git lfs pull"):
         models.load_tokenizer(source)
         models.load(source)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "m.gguf"])
+def test_a_web_page_saved_in_place_of_a_file(tmp_path, name):
+    path = edited_copy("qwen3", tmp_path) / name
+    path.write_text('<!doctype html>\n<html class="">\n<head></head></html>')
+    with pytest.raises(ValueError, match=f"{name}: this is a web page.*/resolve/"):
+        models.load(path if name == "m.gguf" else path.parent)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "generation_config.json"])
+def test_a_broken_link_is_not_taken_for_a_missing_file(tmp_path, name):
+    folder = edited_copy("qwen3", tmp_path)
+    (folder / name).unlink()
+    for link in (name, "README.md"):
+        (folder / link).symlink_to("../../blobs/0")
+    with pytest.raises(FileNotFoundError, match=f"{name}: this is a link.*cp -L"):
+        models.load(folder)
+
+
+@pytest.mark.parametrize("inner", [".", "snapshots"])
+def test_the_folder_above_a_model(tmp_path, inner):
+    folder = edited_copy("qwen3", tmp_path / inner)
+    with pytest.raises(FileNotFoundError, match=f"config.json is missing; did you mean {folder}"):
+        models.load(tmp_path)

@@ -109,7 +109,10 @@ class _Header:
     def named(self, count: int, read_one: Callable[[], Any]) -> dict[str, Any]:
         found = {}
         for _ in range(count):
-            if (name := self.text()) in found:
+            name = self.text()
+            if len(name) > 256 or not name.isprintable():  # Errors quote names as they are.
+                raise ValueError(f"it holds the impossible name {name!r:.60}")
+            if name in found:
                 raise ValueError(f"it holds {name!r:.60} twice")
             try:
                 found[name] = read_one()
@@ -121,8 +124,6 @@ class _Header:
 def _tensor(
     file: memoryview, name: str, first: int, shape: list[int], kind: int, offset: int
 ) -> StoredTensor:
-    if not name.isprintable() or len(name) > 256:
-        raise ValueError(f"a tensor has the impossible name {name!r:.60}")
     if kind not in GGML_QUANT_SIZES:
         raise ValueError(f"tensor {name} has unknown type {kind}")
     qtype = GGMLQuantizationType(kind)

@@ -1,5 +1,6 @@
 """From what the user typed to files on disk, and the checks that come before parsing one."""
 
+import fnmatch
 import glob
 import json
 import os
@@ -30,6 +31,7 @@ def folder(source: Source, patterns: Sequence[str]) -> Path:
     if path.is_dir():
         files = (*path.glob("*"), *path.glob("*/*.gguf"))
         names = [file.relative_to(path).as_posix() for file in files]
+        _refuse_broken_links(path, names, patterns)
     elif isinstance(source, str) and _HUB_ID.fullmatch(source):
         path, names = _download(source, patterns)
     else:
@@ -40,6 +42,16 @@ def folder(source: Source, patterns: Sequence[str]) -> Path:
     if not has_tokenizer and not any(name.endswith(".safetensors") for name in names):
         _refuse_gguf_folder(source, names)
     return path
+
+
+def _refuse_broken_links(path: Path, names: list[str], patterns: Sequence[str]) -> None:
+    """A folder in the hub's cache holds only links, which a plain copy of it breaks."""
+    for name in names:
+        if not (path / name).exists() and any(fnmatch.fnmatch(name, p) for p in patterns):
+            raise FileNotFoundError(
+                f"{path / name}: this is a link to a file that does not exist; copy the model "
+                "again with `cp -L`, or load it by its hub id"
+            )
 
 
 def _refuse_gguf_folder(source: Source, names: list[str]) -> None:
@@ -91,13 +103,18 @@ def first_line(error: BaseException) -> str:
 
 
 def read_start(path: Path, size: int) -> bytes:
-    """Up to `size` bytes of a file, which must not be what git leaves in place of a large one."""
+    """Up to `size` bytes of a file, which must not be what a failed download left in its place."""
     with path.open("rb") as file:
         data = file.read(max(size, len(_LFS_POINTER)))
     if data.startswith(_LFS_POINTER):
         raise ValueError(
             f"{path}: this is a git-LFS pointer, not the file itself; run `git lfs pull` in its "
             "folder, or load the model by its hub id"
+        )
+    if path.suffix != ".jinja" and data[:16].lower().startswith((b"<!doctype html", b"<html")):
+        raise ValueError(
+            f"{path}: this is a web page, not the file itself; download it from an address with "
+            "/resolve/ in place of /blob/, or load the model by its hub id"
         )
     return data[:size]
 
@@ -135,7 +152,9 @@ def read_json(
     except FileNotFoundError:
         if optional:
             return {}
-        raise FileNotFoundError(f"{path.parent}: {path.name} is missing") from None
+        inner = (f for at in ("*", "snapshots/*") for f in path.parent.glob(f"{at}/{path.name}"))
+        hint = next((f"; did you mean {file.parent}?" for file in sorted(inner)), "")
+        raise FileNotFoundError(f"{path.parent}: {path.name} is missing{hint}") from None
     try:
         value = json.loads(data)  # which takes UTF-8 and UTF-16, and a byte-order mark
     except (ValueError, RecursionError, MemoryError) as error:
