@@ -12,6 +12,7 @@ from jaxkernels.ops.attention.paged_attention import paged_attention
 from jaxkernels.ops.attention.write_kv import write_kv
 from jaxkernels.ops.linear.dequantize import dequantize
 from jaxkernels.ops.linear.embedding import embedding
+from jaxkernels.ops.linear.int8 import default_allow_int8
 from jaxkernels.ops.linear.linear import linear
 from jaxkernels.ops.linear.quantize import quantize
 from jaxkernels.ops.rms_norm import add_rms_norm, rms_norm
@@ -32,6 +33,7 @@ __all__ = [
     "apply_rotary",
     "argmax",
     "attention",
+    "default_allow_int8",
     "dequantize",
     "dot_product_attention",
     "dsv4",

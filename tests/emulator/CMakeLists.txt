@@ -6,7 +6,7 @@ set_source_files_properties(${kernels} faults.cu PROPERTIES LANGUAGE CXX COMPILE
   "-O1;-fno-strict-aliasing;-fsanitize=alignment,bounds;-Wno-unknown-pragmas;-Wno-maybe-uninitialized;-Wno-sign-compare")
 include_directories(..)
 
-add_library(emulator OBJECT fibers.cc matrix.cc)
+add_library(emulator OBJECT early.cc fibers.cc matrix.cc)
 use_project_headers(emulator)
 target_compile_options(emulator PRIVATE -U_FORTIFY_SOURCE)  # which forbids longjmp between stacks
 

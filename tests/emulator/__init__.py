@@ -1,5 +1,6 @@
 """Runs the GPU kernels on the host, in place of the CPU kernels. See docs/rocm.md."""
 
+import ctypes
 import dataclasses
 import importlib
 import os
@@ -25,6 +26,12 @@ def install():
     sys.modules["jaxkernels._cpu_baseline"] = module
 
     from jaxkernels._core.backends import BACKENDS
+    from jaxkernels._core.description import OPS
+
+    guard = ctypes.CDLL(module.__file__).jk_guard  # See early.cc.
+    read_early = {name: op.read_early for name, op in OPS.items()} | {"emulator_early": ["weight"]}
+    for name in read_early.keys() & set(module.ops):
+        guard(name.encode(), " ".join(read_early[name]).encode())
 
     # Under this name, ops lower as they do on a GPU with only the portable kernels.
     detail = f"emulated at {LANES} lanes"

@@ -1,4 +1,4 @@
-// A kernel with a choice of mistakes, for testing the emulator itself.
+// Kernels with a choice of mistakes, for testing the emulator itself.
 #include "common/call.h"
 #include "gpu/vector.h"
 
@@ -27,7 +27,29 @@ __global__ void ReverseKernel(std::string_view mistake, float* out) {
   out[thread] = shared[kThreads - 1 - thread];
 }
 
+// Without a mistake, this multiplies. The mistakes are made by the last thread of the last block.
+__global__ void EarlyKernel(std::string_view mistake, const float* x, float* weight, float* y) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  const bool errs = i == 2 * kThreads - 1;
+  float product = weight[i];
+  __syncthreads();
+  if (errs && mistake == "read an operand") product *= x[i];
+  if (errs && mistake == "write a result") y[i] = 0;
+  if (errs && mistake == "write a weight") weight[i] = 0;
+  if (mistake == "never wait") return;
+  if (!(errs && mistake == "one thread does not wait")) AwaitEarlierKernels();
+  y[i] = product * x[i];
+}
+
 }  // namespace
+
+JK_HANDLER(emulator_early) {
+  const auto floats = [](Buffer buffer) {
+    return buffer.Expect(DType::kFloat32, 2 * kThreads).as<float>();
+  };
+  LaunchEarly(EarlyKernel, {2, kThreads}, call.device, call.Text("mistake"), floats(call.In("x")),
+              floats(call.In("weight")), floats(call.Out("y")));
+}
 
 JK_HANDLER(emulator_fault) {
   const std::string_view mistake = call.Text("mistake");

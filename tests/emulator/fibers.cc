@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cfenv>
 #include <cstring>
 #include <mutex>
@@ -26,7 +27,7 @@ constexpr int kMaxThreads = 1024, kMaxLanes = 64;
 constexpr size_t kStackBytes = 256 << 10, kCanaryBytes = 1024;
 constexpr unsigned char kPoison = 0xff;  // NaN in every float type but FP8 fnuz, and index -1
 
-enum class State { kReady, kAtWarp, kAtBlock, kDone };
+enum class State { kReady, kAtWarp, kAtBlock, kAwaiting, kDone };
 
 // swapcontext makes a system call, so it only starts a fiber, and _longjmp does the switching.
 struct Fiber {
@@ -45,6 +46,7 @@ Fiber* running;
 jmp_buf scheduler;
 const std::function<void()>* body;
 const char* fault;
+bool stops_at_await;
 std::vector<unsigned char> shared;
 
 __attribute__((noinline)) void Pause(State state) {
@@ -85,6 +87,7 @@ std::string Describe(dim3 index) {
 std::string Describe(const Fiber& fiber) {
   const std::string who = "thread " + Describe(fiber.index);
   if (fiber.state == State::kDone) return who + " has returned";
+  if (!fiber.site.file) return who;
   return who + " is at " + fiber.site.file + ":" + std::to_string(fiber.site.line);
 }
 
@@ -110,10 +113,21 @@ void RequireTogether(const Fiber& a, const Fiber& b) {
          Describe(a) + ", but " + Describe(b));
 }
 
+bool AnyAwaits(const Fiber* first, int count) {
+  return stops_at_await && std::any_of(first, first + count, [](const Fiber& fiber) {
+           return fiber.state == State::kAwaiting;
+         });
+}
+
+void Abandon() {
+  for (Fiber& fiber : fibers) fiber.started = false, fiber.state = State::kReady;
+}
+
 // Until it reaches a barrier or returns.
 void RunWarp(Fiber* warp, int present, int lanes, bool backwards) {
   for (;;) {
     for (int i = 0; i < present; ++i) Resume(warp[backwards ? present - 1 - i : i]);
+    if (AnyAwaits(warp, present)) return;
     for (int i = 1; i < present; ++i) RequireTogether(warp[0], warp[i]);
     if (warp->state != State::kAtWarp) return;
     if (present < lanes) {
@@ -126,7 +140,8 @@ void RunWarp(Fiber* warp, int present, int lanes, bool backwards) {
   }
 }
 
-void RunBlock(int threads, int lanes, bool backwards) {
+// Gives whether it stopped at Await.
+bool RunBlock(int threads, int lanes, bool backwards) {
   std::memset(shared.data(), kPoison, shared.size());
   const int warps = CeilDiv(threads, lanes);
   do {
@@ -134,11 +149,13 @@ void RunBlock(int threads, int lanes, bool backwards) {
       const int first = (backwards ? warps - 1 - i : i) * lanes;
       RunWarp(fibers + first, Min(lanes, threads - first), lanes, backwards);
     }
+    if (AnyAwaits(fibers, threads)) return Abandon(), true;
     for (int i = 1; i < warps; ++i) RequireTogether(fibers[0], fibers[i * lanes]);
   } while (fibers[0].state != State::kDone);
   for (size_t i = shared.size() - kCanaryBytes; i < shared.size(); ++i) {
     if (shared[i] != kPoison) Report("a write went past the end of dynamic shared memory");
   }
+  return false;
 }
 
 // XLA's CPU threads flush subnormals to zero, which GPUs do not.
@@ -148,10 +165,8 @@ struct IeeeArithmetic {
   ~IeeeArithmetic() { fesetenv(&saved); }
 };
 
-}  // namespace
-
-void Run(dim3 grid, dim3 block, int lanes, size_t shared_bytes,
-         const std::function<void()>& kernel) {
+bool RunGrid(dim3 grid, dim3 block, int lanes, size_t shared_bytes,
+             const std::function<void()>& kernel, bool until_await) {
   const int64_t threads = int64_t{block.x} * block.y * block.z;
   Require(threads > 0 && threads <= kMaxThreads && block.z <= 64, "no GPU runs such a block");
   Require(grid.x <= INT32_MAX && grid.y <= 65535 && grid.z <= 65535, "no GPU runs such a grid");
@@ -160,23 +175,41 @@ void Run(dim3 grid, dim3 block, int lanes, size_t shared_bytes,
   static unsigned launches = 0;
   const std::lock_guard lock(mutex);
   const IeeeArithmetic arithmetic;
-  gridDim = grid, blockDim = block, body = &kernel, fault = nullptr;
+  gridDim = grid, blockDim = block, body = &kernel, fault = nullptr, stops_at_await = until_await;
   shared.resize(shared_bytes + kCanaryBytes);
   for (unsigned i = 0; i < threads; ++i) {
     fibers[i].index = {i % block.x, i / block.x % block.y, i / block.x / block.y};
   }
-  const bool backwards = ++launches % 2;
+  const bool backwards = !until_await && ++launches % 2;
+  bool awaited = false;
   const uint64_t blocks = uint64_t{grid.x} * grid.y * grid.z;
   try {
     for (uint64_t step = 0; step < blocks; ++step) {
       const uint64_t i = backwards ? blocks - 1 - step : step;
       blockIdx = dim3(i % grid.x, i / grid.x % grid.y, i / grid.x / grid.y);
-      RunBlock(threads, lanes, backwards != i % 2);
+      awaited |= RunBlock(threads, lanes, backwards != i % 2);
     }
   } catch (...) {
-    for (Fiber& fiber : fibers) fiber.started = false;  // Some are stuck inside the kernel.
+    Abandon();  // Some are stuck inside the kernel.
     throw;
   }
+  return awaited;
+}
+
+}  // namespace
+
+void Run(dim3 grid, dim3 block, int lanes, size_t shared_bytes,
+         const std::function<void()>& kernel) {
+  RunGrid(grid, block, lanes, shared_bytes, kernel, false);
+}
+
+bool RunUntilAwait(dim3 grid, dim3 block, int lanes, size_t shared_bytes,
+                   const std::function<void()>& kernel) {
+  return RunGrid(grid, block, lanes, shared_bytes, kernel, true);
+}
+
+void Await() {
+  if (stops_at_await) Pause(State::kAwaiting);
 }
 
 void MeetWarp(Instruction instruction, void* operands, Site site) {

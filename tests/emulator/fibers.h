@@ -28,7 +28,13 @@ using Instruction = void (*)(void* const* operands, int lanes);
 void Run(dim3 grid, dim3 block, int lanes, size_t shared_bytes,
          const std::function<void()>& kernel);
 
+// The same, but a thread stops for good at Await, and so does whichever waits for it. Gives whether
+// any got there.
+bool RunUntilAwait(dim3 grid, dim3 block, int lanes, size_t shared_bytes,
+                   const std::function<void()>& kernel);
+
 // The rest is for a running kernel.
+void Await();
 void MeetWarp(Instruction instruction, void* operands, Site site);
 void MeetBlock(Site site);
 void* SharedMemory();

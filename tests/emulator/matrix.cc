@@ -1,11 +1,20 @@
 #include "emulator/matrix.h"
 
+#include <cmath>
+#include <type_traits>
+
 namespace jk::gpu::emulator {
 namespace {
 
 template <typename T>
 float Element(const uint32_t* registers, int i) {
   return ToFloat(T{static_cast<uint16_t>(registers[i / 2] >> i % 2 * 16)});
+}
+
+// MI200 takes a subnormal operand of MFMA for zero.
+template <typename T>
+float Flushed(float x) {
+  return std::abs(x) < (std::is_same_v<T, Float16> ? 0x1p-14f : 0x1p-126f) ? 0 : x;
 }
 
 template <int kColumns>
@@ -56,8 +65,8 @@ void RunMfma16x16x16(void* const* operands, int lanes) {
   Product<16> product;
   for (int lane = 0; lane < lanes; ++lane) {
     for (int i = 0; i < 4; ++i) {
-      product.a[lane % 16][lane / 16 * 4 + i] = Element<T>(Of(operands, lane).a, i);
-      product.b[lane / 16 * 4 + i][lane % 16] = Element<T>(Of(operands, lane).b, i);
+      product.a[lane % 16][lane / 16 * 4 + i] = Flushed<T>(Element<T>(Of(operands, lane).a, i));
+      product.b[lane / 16 * 4 + i][lane % 16] = Flushed<T>(Element<T>(Of(operands, lane).b, i));
     }
   }
   product.Multiply();

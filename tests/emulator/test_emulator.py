@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 
+import jaxkernels as jk
 from tests import emulator
 
 pytestmark = pytest.mark.skipif(not emulator.LANES, reason="runs under `make test-emulated`")
@@ -35,6 +36,40 @@ def test_a_mistake_is_reported_and_the_next_launch_works(mistake, report):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=report):
         reverse(mistake)
     np.testing.assert_array_equal(reverse("none"), np.arange(128)[::-1])
+
+
+def multiply_twice(mistake):
+    """x · weight², as a fused call whose second step makes the mistake."""
+    options = {"op": "fuse", "operands": "0 1", "results": "2 3", "steps": np.int64(2)}
+    for step, (x, y, own) in enumerate([(0, 2, "none"), (2, 3, mistake)]):
+        named = {"op": "emulator_early", "operands": "x weight", "results": "y", "mistake": own}
+        named["buffers"] = np.int64([x, 1, 256, 1, 1, 256, y, 1, 256])
+        options |= {f"{step}.{name}": value for name, value in named.items()}
+    x, weight = np.arange(256, dtype=np.float32), np.full(256, 3, np.float32)
+    call = jax.ffi.ffi_call("jaxkernels_fuse", [jax.ShapeDtypeStruct(x.shape, x.dtype)] * 2)
+    return np.asarray(call(x, weight, **options)[1])
+
+
+@pytest.mark.parametrize(
+    ("mistake", "report"),
+    [
+        ("read an operand", r"block \(1, 0, 0\): x is touched before Await.*thread \(127, 0, 0\)"),
+        ("write a result", "y is touched before Await"),
+        ("write a weight", "weight is written before Await"),
+        ("one thread does not wait", "x is touched before Await"),
+        ("never wait", "never calls AwaitEarlierKernels"),
+    ],
+)
+def test_a_kernel_that_starts_early_must_wait_for_its_operands(mistake, report):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=report):
+        multiply_twice(mistake)
+    np.testing.assert_array_equal(multiply_twice("none"), 9 * np.arange(256))
+
+
+def test_only_amd_s_matrix_units_flush_float16_subnormals():
+    q, v = np.zeros((1, 1, 64), np.float16), np.full((1, 1, 16, 64), 2**-15, np.float16)
+    out = jk.paged_attention(q, jk.KVCache(0 * v, v), np.int32([[0]]), np.int32([16]))
+    np.testing.assert_array_equal(out, v[:, :, 0] * (emulator.LANES == 32))
 
 
 def test_a_missing_barrier_reads_poison():

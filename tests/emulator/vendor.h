@@ -2,6 +2,7 @@
 #pragma once
 
 #include "emulator/builtins.h"
+#include "emulator/early.h"
 #include "emulator/fibers.h"
 #include "emulator/matrix.h"
 #include "gpu/launch_shape.h"
@@ -96,6 +97,23 @@ void Launch(void (*kernel)(Params...), LaunchShape shape, const Device&, const A
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
   Require(shape.shared_bytes <= size_t(MaxSharedBytes()), "too much shared memory");
   emulator::Run(shape.grid, shape.block, kWarpSize, shape.shared_bytes, [&] { kernel(args...); });
+}
+
+inline void AwaitEarlierKernels() { emulator::Await(); }
+inline void AdmitNextKernel() {}
+
+// What a kernel does before it waits may have no effect, so that part runs once more, under guard.
+template <typename... Params, typename... Args>
+void LaunchEarly(void (*kernel)(Params...), LaunchShape shape, const Device& device,
+                 const Args&... args) {
+  if (device.follows_kernel && shape.grid.x && shape.grid.y && shape.grid.z) {
+    emulator::WithBuffersProtected([&] {
+      const bool awaited = emulator::RunUntilAwait(shape.grid, shape.block, kWarpSize,
+                                                   shape.shared_bytes, [&] { kernel(args...); });
+      Require(awaited, "a kernel that starts early never calls AwaitEarlierKernels");
+    });
+  }
+  Launch(kernel, shape, device, args...);
 }
 
 }  // namespace jk::gpu

@@ -1,4 +1,7 @@
-"""Kernels that share one custom call give the bits that they give apart."""
+"""Kernels that share one custom call give the bits that they give apart.
+
+In the emulator, these also check each kernel that starts early.
+"""
 
 import functools
 
@@ -69,6 +72,22 @@ def test_a_decode_step_is_one_call(batch, qtype, joining, rng):
 def test_quantised_weights_and_several_tokens(joining, rng):
     args = decode_arguments(rng, 3, 2, "Q4_0")
     assert_same_bits(jax.jit(jk.fuse(decode_step))(*args), jax.jit(decode_step)(*args))
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_layers_with_a_norm_on_each_side_are_one_call(tokens, joining, rng):
+    def layers(table, ids, norm, gate_up, down):
+        x = jk.embedding(table, ids, jnp.bfloat16, scale=8.0)
+        for _ in range(2):
+            hidden = jk.linear(x, gate_up, norm=norm, norm_offset=1.0, activation="geglu")
+            x = jk.rms_norm(jk.linear(hidden, down), norm, weight_offset=1.0, residual=x)
+        return jk.argmax(x), x
+
+    table, ids = jk.quantize(normal(rng, (9, 64)), "Q8_0"), rng.integers(0, 9, tokens, np.int32)
+    args = table, ids, *(normal(rng, s, "bfloat16") for s in (64, (256, 64), (64, 128)))
+    layer = ["linear_fused", "linear", "rms_norm"]
+    assert fused_calls(jk.fuse(layers), *args) == [["embedding", *layer, *layer, "argmax"]]
+    assert_same_bits(jax.jit(jk.fuse(layers))(*args), jax.jit(layers)(*args))
 
 
 def test_memory_does_not_grow_with_depth(joining, rng):

@@ -1,6 +1,9 @@
 """Every handler, called through `jax.ffi.ffi_call` with one thing wrong, returns an error.
 
 A change that leaves the call valid must do no harm, which the sanitisers of `make test-full` see.
+
+A handler notices a wrong type only in what it reads. So this also shows that each one reads every
+operand and option that Python sends.
 """
 
 import dataclasses
@@ -17,8 +20,10 @@ from tests.support import odd_shapes
 
 # Buffers with an axis that nothing else in the call determines, or that may have room to spare.
 ELASTIC = r".* (table|block_tables|(extra_)?(cache|indices)|scratch|partials|logits|mask)|argmax x"
-# Those whose type may not matter.
+# Those whose type may not matter. `after` is there only so that XLA puts the call after it.
 UNTYPED = r".* (after|scratch)"
+# Options that reach a handler as the types of its results, or as which buffers there are.
+IN_THE_BUFFERS = {"dtype", "wrt", "split_rows"}
 WILD_OPTIONS = {
     np.int64: [-(2**63), -1, 0, 1, 2**30 - 1, 2**32 + 1, 2**63 - 1],
     np.float32: [np.nan, 0, -np.inf],
@@ -81,6 +86,18 @@ def wrong_buffers(name, shape, dtype):
             yield changed, dtype, typed and not re.fullmatch(ELASTIC, name)
 
 
+def must_be_read(call, option):
+    """Whether the option has a meaning in this call."""
+    sent, linear = {*call.operands, *call.options}, call.options["op"].startswith("linear")
+    if option == "mrope_interleaved":
+        return "mrope_section" in sent
+    if linear and option in ("eps", "norm_offset", "width"):
+        return ("bias" if option == "width" else "norm") in sent
+    if option in ("gate", "width"):  # They say where packed halves lie.
+        return "up" not in sent
+    return option not in IN_THE_BUFFERS
+
+
 def mistakes(call):
     """A description, the changed call, and whether it must fail."""
     for part in ("operands", "results"):
@@ -107,8 +124,11 @@ def mistakes(call):
             wild = [*map(type(value), WILD_OPTIONS.get(type(value), []))]
             wild += [np.bool_(not value)] if isinstance(value, np.bool_) else []
             wild += ["nonsense"] if isinstance(value, str) else []
-        for other in [None, np.int8(-77), *wild] if name != "op" else wild:
+        for other in wild if name == "op" else [None, *wild]:
             yield f"{name}={other!r}", call.changed("options", name, other), name == "op"
+        if name != "op":
+            unreadable = call.changed("options", name, np.int8(-77))  # No option has this type.
+            yield f"{name} as int8", unreadable, must_be_read(call, name)
 
 
 def errors_of(calls):
@@ -129,15 +149,26 @@ def errors_of(calls):
             yield error
 
 
+def accepted_mistakes(call):
+    descriptions, wrong, must_fail = zip(*mistakes(call), strict=True)
+    *errors, last = errors_of([*wrong, call])
+    assert last is None
+    return [d for d, must, e in zip(descriptions, must_fail, errors, strict=True) if must and not e]
+
+
 @pytest.mark.parametrize("draw", odd_shapes.DRAWS, ids=lambda draw: draw.__name__)
 @settings(max_examples=settings().max_examples // 3)
 @given(data=st.data())
 def test_an_inconsistent_call_is_an_error(draw, data):
     for call in record(draw, odd_shapes.Draw(data)):
-        descriptions, wrong, must_fail = zip(*mistakes(call), strict=True)
-        *errors, last = errors_of([*wrong, call])
-        assert last is None
-        accepted = [
-            d for d, must, e in zip(descriptions, must_fail, errors, strict=True) if must and not e
-        ]
+        accepted = accepted_mistakes(call)
         assert not accepted, f"{call.target} accepts {accepted}"
+
+
+def test_what_a_handler_never_reads_is_found():
+    x = np.ones((2, 8), np.float32)
+    options = {"op": "softmax", "scale": np.float32(1)}
+    call = Call("jaxkernels_softmax", {"x": x}, {"y": jax.ShapeDtypeStruct(x.shape, x.dtype)}, options)
+    call = call.changed("operands", "bias", np.ones((), np.float32))
+    call = call.changed("options", "softcap", np.float32(30))
+    assert accepted_mistakes(call) == ["bias as int16[]", "softcap as int8"]

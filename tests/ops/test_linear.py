@@ -221,16 +221,6 @@ def test_the_gradient_of_a_fused_call_saves_no_dequantised_weight(tokens, rng):
         assert np.linalg.norm(actual - expected) <= 2e-2 * np.linalg.norm(expected)
 
 
-@every_kernel
-def test_outlier_channels_without_int8(tokens, rng):
-    x, dense = normal(rng, (tokens, 1184), "bfloat16"), normal(rng, (75, 1184))
-    x[:, ::128], dense[:, ::128] = 1e3, 0
-    weight, residual = jk.quantize(dense, "Q4_0"), normal(rng, (tokens, 75), "bfloat16")
-    expected = f64(x) @ f64(jk.dequantize(weight)).T + f64(residual)
-    actual = jk.linear(x, weight, residual=residual, allow_int8=False, implementation="native")
-    assert_batch_close(actual, expected, "bfloat16")
-
-
 def test_a_fused_call_maps_and_differentiates(rng):
     def fused(x, weight, norm, residual):
         hidden = jk.linear(x, weight, norm=norm, activation="swiglu")

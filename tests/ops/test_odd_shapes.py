@@ -60,4 +60,5 @@ def test_every_op_is_drawn():
     functions = {name for name in jk.__all__ if name.islower()}
     functions |= {f"dsv4_{name}" for name in jk.dsv4.__all__}
     functions -= {"dsv4", "dsv4_empty_cache", "export_checks", "rope_table"}
+    functions -= {"default_allow_int8", "fuse"}
     assert functions <= {draw.__name__ for draw in odd_shapes.DRAWS}

@@ -106,7 +106,7 @@ class PageReader {
   static constexpr int kMaxColumnShift = Log2(kRunsPerColumn);
 
   static JK_DEVICE void Start(void* to, const void* from, int bytes) {
-    kOnce ? StreamChunkAsync(to, from, bytes) : CopyChunkAsync(to, from, bytes);
+    kOnce ? CopyReadOnceAsync(to, from, bytes) : CopyChunkAsync(to, from, bytes);
   }
   JK_DEVICE bool Live(int key) const { return key >= block_.begin && key < block_.end; }
   JK_DEVICE bool Exists(int page) const {

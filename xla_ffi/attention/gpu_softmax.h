@@ -61,10 +61,12 @@ struct TileSoftmax {
 
   // Turns scores, which are still to be multiplied by the positive `scale`, into weights. A peak is
   // raised only when a score passes it by kHeadroom, which is rare after a row's first keys, and
-  // leaves weights well inside float16's range.
+  // leaves weights inside float16's range. MI200 takes float16 weights below 2^-14 for zero, so
+  // AMD's peaks lie kLift under the highest score, and weights use the top of that range.
   template <int kTiles>
   JK_DEVICE void Absorb(Accumulator (&scores)[kTiles], RowFactors scale) {
-    constexpr float kHeadroom = 6, kHugePeak = 1 << 20;
+    constexpr float kLift = kWarpSize == 64 ? 14 : 0, kHeadroom = kLift ? 15.5f : 6;
+    constexpr float kHugePeak = 1 << 20;
     RowFactors peak = RowFactors::All(-Infinity());
     ForElements(scores, [&](float& x, int r, int) { peak.of[r] = fmaxf(peak.of[r], x); });
     float base[kLaneRows];
@@ -72,9 +74,10 @@ struct TileSoftmax {
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       const float highest = RowMax(peak.of[r]) * scale.of[r];
-      const bool raised = highest > rows[r].peak + kHeadroom;
-      decay.of[r] = raised ? FastExp2(rows[r].peak - highest) : 1;
-      if (raised) rows[r].peak = highest;
+      const bool raised = highest - rows[r].peak > kHeadroom;
+      const float lowered = kLift && fabsf(highest) < kHugePeak ? highest - kLift : highest;
+      decay.of[r] = raised ? FastExp2(rows[r].peak - lowered) : 1;
+      if (raised) rows[r].peak = lowered;
       base[r] = rows[r].Base();
       rows[r].total *= decay.of[r];
       huge |= fabsf(base[r]) > kHugePeak;

@@ -1,4 +1,4 @@
-// Asks early for the memory that a streaming kernel will read or write.
+// Asks early for the memory that a kernel will soon read or write, in order.
 #pragma once
 
 #include <cstdint>

@@ -91,7 +91,7 @@ class Team {
       Seat& seat = seats_[(own + i) % threads];
       int64_t done = 0;
       for (int64_t left = seat.left.load(kRelaxed); left > 0;) {
-        // Long ranges first, for streaming; short ones last, so that threads end together.
+        // Long ranges first, for the prefetcher; short ones last, so that threads end together.
         const int64_t size = Min(left, Max(grain_.load(kRelaxed), left / 2));
         if (!seat.left.compare_exchange_weak(left, left - size, std::memory_order_acquire))
           continue;

@@ -7,7 +7,7 @@
 
 namespace jk::cpu {
 
-// Work that is worth waking another thread for, in elements of a streaming kernel.
+// Work that is worth waking another thread for, in elements of an elementwise kernel.
 inline constexpr int64_t kChunkCost = 1 << 15;
 
 inline int ThreadCount(const Device& device) { return device.pool ? device.pool->size() : 1; }

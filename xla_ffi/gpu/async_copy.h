@@ -41,7 +41,7 @@ JK_DEVICE void CopyChunkAsync(void* shared, const void* global, int bytes) {
 
 // The same for data that is read once. It leaves the cache first, and so spares the code and the
 // small arrays of the kernels that come next.
-JK_DEVICE void StreamChunkAsync(void* shared, const void* global, int bytes) {
+JK_DEVICE void CopyReadOnceAsync(void* shared, const void* global, int bytes) {
 #if defined(__CUDA_ARCH__)
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));

@@ -89,7 +89,7 @@ struct StoredRun {
   RunHeader<F> header;
 
   JK_DEVICE void Read(const QuantizedMatrix& matrix, uint32_t row, uint32_t run) {
-    low = LoadStreaming<F::kLowBytes>(Locate<F::kLowBytes>(matrix.codes, row, matrix.runs, run));
+    low = LoadReadOnce<F::kLowBytes>(Locate<F::kLowBytes>(matrix.codes, row, matrix.runs, run));
     if constexpr (F::kHighBits > 0) {
       high =
           LoadPacked<F::kHighBytes>(Locate<F::kHighBytes>(matrix.high_bits, row, matrix.runs, run));

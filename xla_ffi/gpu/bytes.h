@@ -41,7 +41,7 @@ JK_DEVICE int DotBytes(uint32_t a, uint32_t b, int sum) {
 
 // LoadPacked for memory that the kernel does not write, and that should leave the caches first.
 template <int N, typename T>
-JK_DEVICE Packed<T, N> LoadStreaming(const T* from) {
+JK_DEVICE Packed<T, N> LoadReadOnce(const T* from) {
 #if defined(__CUDA_ARCH__)
   if constexpr (sizeof(T) * N % 16 == 0) {
     Packed<T, N> packed;

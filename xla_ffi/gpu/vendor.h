@@ -11,7 +11,7 @@
 //                                  does nothing for an empty grid, and throws on failure
 //   LaunchEarly(...)               the same, but if device.follows_kernel, blocks may start while
 //                                  earlier kernels run. Until AwaitEarlierKernels() they may only
-//                                  read what those do not write, and at least one must call it.
+//                                  read the op's `read_early`, and at least one must call it.
 //   AdmitNextKernel()              lets such a kernel start, once every block has called this
 //   Multiprocessors(), MaxSharedBytes()
 //   ResidentBlocks(kernel, threads, shared_bytes)
@@ -34,19 +34,4 @@
 #include "gpu/vendor_hip.h"
 #else
 #include "gpu/vendor_cuda.h"
-#endif
-
-#if defined(JK_EMULATOR) || defined(__HIP__)  // Their kernels never overlap.
-namespace jk::gpu {
-
-JK_DEVICE void AwaitEarlierKernels() {}
-JK_DEVICE void AdmitNextKernel() {}
-
-template <typename... Params, typename... Args>
-void LaunchEarly(void (*kernel)(Params...), LaunchShape shape, const Device& device,
-                 const Args&... args) {
-  Launch(kernel, shape, device, args...);
-}
-
-}  // namespace jk::gpu
 #endif

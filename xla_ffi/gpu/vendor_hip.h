@@ -134,4 +134,14 @@ void Launch(void (*kernel)(Params...), LaunchShape shape, const Device& device,
   Check(launch(args...));
 }
 
+// Kernels never overlap here.
+JK_DEVICE void AwaitEarlierKernels() {}
+JK_DEVICE void AdmitNextKernel() {}
+
+template <typename... Params, typename... Args>
+void LaunchEarly(void (*kernel)(Params...), LaunchShape shape, const Device& device,
+                 const Args&... args) {
+  Launch(kernel, shape, device, args...);
+}
+
 }  // namespace jk::gpu

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxkernels._core import CONSTANTS, Backward, Checker, Implementation, Op, Shaped, public
 from jaxkernels.ops.linear import weights
 from jaxkernels.ops.linear.dequantize import dequantize_slab
+from jaxkernels.ops.linear.int8 import DEFAULT as INT8_DEFAULT
 from jaxkernels.ops.linear.weights import Weight, as_dense, weight_axes, weight_shape
 from jaxkernels.ops.rms_norm import rms_norm
 from jaxkernels.ops.swiglu import Activation, coefficients, gated
@@ -209,7 +210,8 @@ def _fuses(x: jax.Array, weight: dict[str, Any]) -> bool:
 
 def fuses(x: jax.Array, weight: Weight) -> bool:
     """Whether, for the tokens and type of `x`, a norm, activation and residual share one kernel."""
-    return _fuses(x, weights.weight_arguments(Checker("linear"), weight) | {"int8": True})
+    arguments = weights.weight_arguments(Checker("linear"), weight)
+    return _fuses(x, arguments | {"int8": INT8_DEFAULT.value})
 
 
 def _fused_shapes(x: Shaped, activation: Any, dtype: str, **weight: Any) -> Any:
@@ -289,7 +291,7 @@ def linear(
     activation: Activation | None = None,
     shards: int = 1,
     residual: ArrayLike | None = None,
-    allow_int8: bool = True,
+    allow_int8: bool | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """`x[..., in] @ weight[out, in].T + bias`, for a dense array or a `QuantizedTensor`.
@@ -304,7 +306,8 @@ def linear(
         "geglu" gives `geglu`, and a `SwiGLU` gives `swiglu` with its options.
       residual: of the result's shape and type, and added to it last.
       allow_int8: whether kernels may round `x` to int8 for a quantised weight, which is fastest.
-        Turn it off if a few of its channels are far larger than their neighbours.
+        Turn it off if a few of its channels are far larger than their neighbours. By
+        default it is on, unless `default_allow_int8` says otherwise.
     """
     check = Checker("linear")
     x = check.floats("x", x, min_rank=1)
@@ -319,7 +322,7 @@ def linear(
     check.that(
         norm is not None or not norm_offset, "norm_offset", "be 0 without a norm", norm_offset
     )
-    allow_int8 = check.flag("allow_int8", allow_int8)
+    allow_int8 = INT8_DEFAULT.value if allow_int8 is None else check.flag("allow_int8", allow_int8)
     arguments["int8"] = allow_int8 if arguments["qtype"] else None
     gating = None if activation is None else coefficients(check, activation)
     halves = 2 * check.integer("shards", shards)

@@ -22,7 +22,7 @@ inline constexpr int kMaxMatvecTokens = 3;
 void StoreSums(const LinearArgs& args, int64_t token, int64_t row, const float* sums, int count);
 
 // dots(token, a, b) gives y[token, a] and y[token, b]. Each thread reads its rows once, as two
-// distant streams, from which a core draws about a third more bandwidth than from one.
+// distant ranges, from which a core draws about a third more bandwidth than from one.
 template <typename Dots>
 JK_INLINE void Matvec(const Device& device, const LinearArgs& args, const Dots& dots) {
   constexpr int kRows = 16;
@@ -74,7 +74,7 @@ void Matmul(const Device& device, const LinearArgs& args, const TiledKernel<Pane
   constexpr int kTokens = Panel::kTokens, kMaxTiles = kBatchTokens / kTokens;
   static_assert(kTokens <= kCpuTileTokens);
   const int64_t tiles = CeilDiv(args.tokens, kTokens), runs = CeilDiv(args.width, kRun);
-  // [tiles, runs, kTokens], so that the inner loop reads one stream.
+  // [tiles, runs, kTokens], so that the inner loop reads in order.
   auto* x = args.Scratch<typename Panel::Input>(tiles * runs * kTokens);
   ParallelFor(device, tiles, kTokens * args.width, [&](int64_t begin, int64_t end) {
     for (int64_t token = begin * kTokens; token < end * kTokens; ++token) {

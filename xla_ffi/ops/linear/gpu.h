@@ -11,7 +11,7 @@
 
 namespace jk::gpu {
 
-inline constexpr int kChunk = 8;  // values of x that a lane reads together
+inline constexpr int kChunk = kGpuMatvecColumns;  // values of x that a lane reads together
 
 void DenseMatvec(const Device& device, const LinearArgs& args);
 void QuantizedMatvec(const Device& device, const LinearArgs& args);

@@ -12,7 +12,8 @@ namespace {
 
 constexpr int kThreads = 256, kWarps = kThreads / kWarpSize;
 // A warp's step is a cache line of each row, of which a lane has two chunks.
-constexpr int kStep = 64, kStepChunks = kStep / kChunk, kStride = kWarps * kStepChunks;
+constexpr int kStep = kGpuMatmulColumns, kStepChunks = kStep / kChunk,
+              kStride = kWarps * kStepChunks;
 
 using Values = Packed<BFloat16, kChunk>;
 
@@ -105,7 +106,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 #pragma unroll
       for (int first_row = 0; first_row < S::kRows; first_row += kWarpSize / kStepChunks) {
         const uint32_t row = first_row + Lane() / kStepChunks;
-        StreamChunkAsync(chunk_at(stage, row, chunk), from + row_starts[row], kChunkBytes);
+        CopyReadOnceAsync(chunk_at(stage, row, chunk), from + row_starts[row], kChunkBytes);
       }
     }
     CommitCopies();

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 2 ? 3 : 2)
       const int c = i % kChunks, r = i / kChunks;
       const uint32_t row = Min((r < kHalf ? first : second) + r % kHalf, last);
       const uint64_t offset = uint64_t{row * chunks + Min(chunk(c), chunks - 1)} * kChunk;
-      weights[c][r] = LoadStreaming<kChunk>(static_cast<const W*>(args.dense.data) + offset);
+      weights[c][r] = LoadReadOnce<kChunk>(static_cast<const W*>(args.dense.data) + offset);
     }
     if (start == 0) {
       PrefetchNorm(args);

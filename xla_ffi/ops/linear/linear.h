@@ -11,6 +11,8 @@ namespace jk {
 inline constexpr int kCpuTileTokens = 12, kGpuTileTokens = 32, kGpuTileColumns = 4 * kRun;
 inline constexpr int kCpuInt8RunBytes = 48;  // for kRun values and their scales
 inline constexpr int kScratchAlignment = 64;
+// On a GPU, a dense weight's width is a multiple of these: for one token, and for several.
+inline constexpr int kGpuMatvecColumns = 8, kGpuMatmulColumns = 64;
 
 struct LinearArgs {
   int64_t tokens, rows, width;  // x is [tokens, width], the weight [rows, width], y [tokens, rows]

@@ -77,7 +77,7 @@ void ForwardHeads(const RopeArgs& args, const HeadGroup& group, int64_t row, con
   const bool in_twos = std::is_same_v<T, BFloat16> && group.rotate && even_odd.Assign(turn, width);
 
   const int64_t ahead = Ahead<T>(args, group);
-  const int64_t out_ahead = group.out ? kPrefetchBytes : 0;  // A cache is no stream.
+  const int64_t out_ahead = group.out ? kPrefetchBytes : 0;  // Slots are scattered.
   float inverse_rms[kLanes];
   for (int h = 0; h < group.heads; ++h) {
     const T* x = heads + int64_t{h} * width;

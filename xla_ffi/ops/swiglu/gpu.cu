@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 template <typename T, int N, typename A>
 void LaunchSwiglu(const Device& device, const A& activation, const SwigluArgs& args) {
   const int64_t vectors = args.width / N;
-  // Large blocks stream best, but a small call needs many to reach every multiprocessor.
+  // Large blocks get the most bandwidth, but a small call needs many to reach every multiprocessor.
   const int size = args.rows * vectors >= (1 << 22) ? kMaxThreads : 256;
   const int threads = NextPowerOfTwo(Min<int64_t>(vectors, size));
   const dim3 block(threads, size / threads);
