@@ -69,6 +69,7 @@ T* DynamicShared() {
 
 inline float FastExp2(float x) { return x < -126 ? 0 : exp2f(x); }
 inline float FastDivide(float a, float b) { return a * (1.0f / b); }
+inline float RoughTanh(float x) { return BitCast<float>(BitCast<uint32_t>(tanhf(x)) & ~0xfffu); }
 
 // Not inlined, since kernels hold many of these and would be slow to compile.
 template <typename T>

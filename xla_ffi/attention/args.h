@@ -11,6 +11,11 @@ class Call;
 // Lengths and row counts stay below this, so that tile arithmetic fits in an int.
 inline constexpr int kMaxAttentionIndex = INT32_MAX - (1 << 16);
 
+// On a GPU, heads are padded to a power of two from this, and a partial row has some floats more.
+inline constexpr int kNarrowestTile = 64, kPartialPadding = 4;
+// The fewest keys in a piece of a context that a GPU's prefill has cut.
+inline constexpr int kShortestPiece = 1024;
+
 struct Sequence {
   int first_token, queries;
   int length;  // 0 if bad
@@ -24,7 +29,7 @@ struct QueryBlock {
   int first_token, first_position;  // of the sequence's first query
   int first_row, rows;
   int begin, end;              // some row sees each of these keys
-  int clear_begin, clear_end;  // every row sees these, segments apart
+  int clear_begin, clear_end;  // every row sees these
   bool bad;
 
   JK_INLINE bool NeedsMask(int first_key, int keys) const {
@@ -41,19 +46,16 @@ struct AttentionArgs {
   PagedCache cache;
   int batches, tokens, sequences, heads, group;
 
-  // Without tables and lengths, sequence s is the whole of page s.
   const int32_t* tables = nullptr;
   const int32_t* lengths = nullptr;
   int table_width = 1, capacity = 0;
-  const int32_t* starts = nullptr;  // [batches, sequences + 1]; null shares tokens equally
+  const int32_t* starts = nullptr;  // [batches, sequences + 1]; null gives each one token
 
   float scale, softcap = 0;
-  bool causal = true;
   int window = INT32_MAX;
   AnyFloats slopes, sinks;
-  const int32_t* segments = nullptr;  // one for each token, which is then also a key
 
-  // Sized by Python. Scratch has a row for each worker; partials are the CPU's split sums.
+  // Sized by Python. Scratch has a row for each worker; partials hold the sums of split contexts.
   float *scratch = nullptr, *partials = nullptr;
   int64_t scratch_rows = 0, scratch_floats = 0, partial_floats = 0;
 
@@ -68,10 +70,9 @@ struct AttentionArgs {
       sequence.first_token = batch * tokens + first;
       sequence.queries = Min(Max(starts[s + batch + 1], first), tokens) - first;
     } else {
-      sequence.queries = sequences == 1 ? tokens : 1;
-      sequence.first_token = s * sequence.queries;
+      sequence.first_token = s, sequence.queries = 1;
     }
-    const int length = lengths ? lengths[s] : capacity;
+    const int length = lengths[s];
     sequence.bad = length < 0 || length > capacity;
     sequence.length = sequence.bad ? 0 : length;
     return sequence;
@@ -83,14 +84,14 @@ struct AttentionArgs {
   }
 
   JK_INLINE int PageOf(int sequence, int column) const {
-    return tables ? tables[int64_t{sequence} * table_width + column] : sequence;
+    return tables[int64_t{sequence} * table_width + column];
   }
 
   // The query at `position` sees the keys from FirstKey up to EndKey.
   JK_INLINE int FirstKey(int position) const {
     return position < window ? 0 : position - window + 1;
   }
-  JK_INLINE int EndKey(int position) const { return causal ? Max(position + 1, 0) : capacity; }
+  JK_INLINE int EndKey(int position) const { return Max(position + 1, 0); }
 
   JK_INLINE QueryBlock Block(int s, const Sequence& sequence, int kv_head, int first_row,
                              int max_rows) const {
@@ -119,7 +120,7 @@ struct AttentionArgs {
   JK_INLINE QueryBlock NumberedBlock(int s, int number, int kv_head, int rows) const {
     const Sequence sequence = Describe(s);
     const int own = number - FirstBlockNumber(s, rows);
-    if (starts && sequence.queries == 1) return {};
+    if (sequence.queries == 1) return {};
     if (!InRange(own, CeilDiv(sequence.queries * group, rows))) return {};
     return Block(s, sequence, kv_head, own * rows, rows);
   }

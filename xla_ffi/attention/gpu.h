@@ -3,14 +3,12 @@
 
 #include "attention/args.h"
 #include "gpu/index.h"
-#include "gpu/mma.h"
 #include "gpu/reduce.h"
+#include "gpu/shared_matrix.h"
 #include "gpu/vector.h"
 
 namespace jk::gpu {
 
-// The dynamic shared memory that every supported GPU of this warp size gives a block.
-inline constexpr int kPortableSharedBytes = kWarpSize == 32 ? 99 * 1024 : 64 * 1024;
 inline constexpr int kMaxTiledHeadDim = 256;
 
 // The lse of a row that a tiled kernel leaves for FinishRows to compute exactly.
@@ -18,7 +16,7 @@ JK_INLINE float UnfinishedLse() { return Infinity(); }
 
 struct TiledArgs : AttentionArgs {
   Divisor by_page_size, by_group;
-  bool adjusts_scores;      // by a soft cap, ALiBi or segments
+  bool adjusts_scores;      // by a soft cap or ALiBi
   bool whole_query_chunks;  // rows of q and out are whole, aligned 16-byte chunks
   bool whole_key_chunks, whole_value_chunks;
   bool transposed_values;  // a split cache, whose value chunks run along the tokens
@@ -38,19 +36,6 @@ struct TiledArgs : AttentionArgs {
     const int head = block.kv_head * group + packed - query * group;
     return {token, head, block.first_position + query, token * heads + head};
   }
-
-  // Prefill's block `index` of `count`. Later rows see more keys, so they come first. The whole
-  // warp must call it.
-  JK_DEVICE QueryBlock FindBlock(unsigned index, unsigned count, int rows) const {
-    const unsigned reversed = count - 1 - index, kv_heads = cache.heads;
-    const int number = reversed / kv_heads;
-    int begun = 0;
-#pragma unroll 1
-    for (int s = Lane(); s < AllSequences(); s += kWarpSize) {
-      begun += FirstBlockNumber(s, rows) <= number;
-    }
-    return NumberedBlock(Max(WarpReduce(begun, Plus{}) - 1, 0), number, reversed % kv_heads, rows);
-  }
 };
 
 // The type that the matrix units take, the cache's type, and the head size rounded up. Fp8 stands
@@ -69,7 +54,7 @@ struct Format {
 
 template <typename Visitor>
 void VisitHeadDim(int head_dim, Visitor&& visit) {
-  if (head_dim <= 64) return visit(std::integral_constant<int, 64>{});
+  if (head_dim <= kNarrowestTile) return visit(std::integral_constant<int, kNarrowestTile>{});
   if (head_dim <= 128) return visit(std::integral_constant<int, 128>{});
   return visit(std::integral_constant<int, kMaxTiledHeadDim>{});
 }
@@ -87,13 +72,5 @@ void VisitFormat(const AttentionArgs& args, Visitor&& visit) {
 }
 
 TiledArgs ForTiles(const AttentionArgs& args);
-
-// Sequences with exactly one query.
-void Decode(const Device& device, const TiledArgs& args);
-// Any sequence. The Hopper kernel returns false if the GPU or the case is not one of its own.
-void Prefill(const Device& device, const TiledArgs& args);
-bool PrefillOnHopper(const Device& device, const TiledArgs& args);
-// Padding, malformed starts and unfinished rows; or, with `every_row`, all of the work.
-void FinishRows(const Device& device, const TiledArgs& args, bool every_row);
 
 }  // namespace jk::gpu

@@ -2,33 +2,11 @@
 #pragma once
 
 #include "attention/gpu.h"
-#include "gpu/async_copy.h"
-#include "gpu/shared_matrix.h"
+#include "gpu/row_copy.h"
 
 namespace jk::gpu {
 
 constexpr int Log2(int n) { return n > 1 ? 1 + Log2(n / 2) : 0; }
-
-// kThreads threads copy rows of 16-byte chunks, with up to eight neighbours on one row.
-template <typename Matrix, int kThreads>
-struct RowCopy {
-  static constexpr int kLanesPerRow = Matrix::kPanelWidth / kChunkBytes;
-  static constexpr int kPanels = Matrix::kRowBytes / Matrix::kPanelWidth;
-  static constexpr int kRowsPerPass = kThreads / kLanesPerRow;
-  static constexpr int kRows = Matrix::kBytes / Matrix::kRowBytes;
-  static constexpr int kPasses = CeilDiv(kRows, kRowsPerPass);
-
-  int first_row, byte;
-
-  JK_DEVICE explicit RowCopy(unsigned thread)
-      : first_row(thread / kLanesPerRow), byte(thread % kLanesPerRow * kChunkBytes) {}
-  JK_DEVICE bool Active() const { return kRowsPerPass <= kRows || first_row < kRows; }
-  JK_DEVICE int Row(int pass) const { return first_row + pass * kRowsPerPass; }
-  JK_DEVICE int Byte(int panel) const { return byte + panel * Matrix::kPanelWidth; }
-  JK_DEVICE char* Target(Matrix to, int pass, int panel) const {
-    return to.Within(pass * kRowsPerPass, panel * Matrix::kPanelWidth, first_row, byte);
-  }
-};
 
 // Starts the copy of a block's queries, with zeros beyond its rows and the head's end.
 template <int kThreads, typename T, int kRows, int kDim>

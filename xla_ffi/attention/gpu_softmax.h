@@ -148,15 +148,6 @@ JK_DEVICE void AdjustScores(const TiledArgs& args, const QueryBlock& block, int 
       ForElements(scores, [&](float& x, int r, int c) { x = c >= begin[r] ? x : -Infinity(); });
     }
   }
-  if (args.segments) {
-    const int32_t* ids = args.segments + block.first_token + key;
-    int own[kLaneRows];
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) own[r] = args.segments[rows[r].token];
-    ForElements(scores, [&](float& x, int r, int c) {
-      if (key + c < block.end && ids[c] != own[r]) x = -Infinity();
-    });
-  }
 }
 
 JK_DEVICE void StoreElement(void* to, DType dtype, int64_t i, float x) {
@@ -210,21 +201,33 @@ JK_DEVICE void ForOutputPairs(const Accumulator& first, const Accumulator& secon
 // Shared memory of a warp's own, through which its output is gathered into whole sectors.
 using OutputStage = SharedMatrix<float, kTile, 2 * kTile>;
 
+// NaN for each row with a value that is not finite, and 0 for the others. A weight of 0 times a
+// masked value may be the cause, so such rows are redone.
+template <int kTiles>
+JK_DEVICE RowFactors Spoilt(Accumulator (&out)[kTiles]) {
+  float zero[kLaneRows][4] = {};
+  ForElements(out, [&](float& x, int r, int c) { zero[r][c / kTile % 4] += 0 * x; });
+  RowFactors sums;
+#pragma unroll
+  for (int r = 0; r < kLaneRows; ++r) {
+    sums.of[r] = RowSum(zero[r][0] + zero[r][1] + zero[r][2] + zero[r][3]);
+  }
+  return sums;
+}
+
 // Normalises and stores the 16 rows from `first_row`, from column `first_d` on, and their lse.
 template <typename F>
 JK_DEVICE void StoreRows(const TiledArgs& args, const QueryBlock& block, int first_row,
                          TileSoftmax softmax, Accumulator (&out)[F::kDim / kTile],
                          OutputStage stage, int first_d = 0) {
   softmax.Reduce();
-  float factor[kLaneRows], zero[kLaneRows][4] = {};
-  // A weight of 0 times a masked value that is not finite spoils a row. Such rows are redone.
-  ForElements(out, [&](float& x, int r, int c) { zero[r][c / kTile % 4] += 0 * x; });
+  const RowFactors poison = Spoilt(out);
+  float factor[kLaneRows];
 #pragma unroll
   for (int r = 0; r < kLaneRows; ++r) {
     const Normalizer sums = softmax.rows[r];
     const TiledArgs::Row row = args.Locate(block, first_row + TileRow(r));
-    const bool spoilt = RowSum(zero[r][0] + zero[r][1] + zero[r][2] + zero[r][3]) != 0 &&
-                        sums.total == sums.total && args.starts;
+    const bool spoilt = poison.of[r] != 0 && sums.total == sums.total && args.starts;
     factor[r] = sums.total == 0 ? 0 : sums.Reciprocal(args.sinks, row.head);
     if (F::kFp8 && sums.total != 0) factor[r] *= args.cache.v.Scale(block.kv_head);
     if (TileColumn(0) + first_d == 0 && first_row + TileRow(r) < block.rows) {

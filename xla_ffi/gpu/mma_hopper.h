@@ -1,8 +1,11 @@
-// Hopper's warpgroup products, and the barriers that feed them. CUDA only.
+// Hopper's warpgroup products. CUDA only.
 //
 // A warpgroup is four warps that multiply 64 rows at once, asynchronously. Each warp holds 16 of
 // the rows, as a row of mma.h's tiles. Shared operands are SharedMatrix, aligned to 1,024 bytes.
 #pragma once
+
+#include <cstdlib>
+#include <string_view>
 
 #include "gpu/shared_matrix.h"
 
@@ -23,8 +26,11 @@ constexpr int MaxThreads(int threads) { return threads; }
 constexpr int MaxThreads(int) { return kWarpSize; }
 #endif
 
+// JAXKERNELS_GPU_ISA=portable says no, so that the portable kernels can be tested and timed here.
 template <typename Kernel>
 bool CanRun(Kernel kernel) {
+  const char* choice = std::getenv("JAXKERNELS_GPU_ISA");
+  if (choice && std::string_view(choice) == "portable") return false;
   cudaFuncAttributes attributes;
   Check(cudaFuncGetAttributes(&attributes, kernel));
   return attributes.maxThreadsPerBlock > kWarpSize;
@@ -37,49 +43,6 @@ inline void ZeroAsync(const Device& device, void* memory, size_t bytes) {
 #if defined(JK_HOPPER_DEVICE)
 
 JK_DEVICE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-// A barrier in shared memory. Its phases, counted from 0, each end after `arrivals` arrivals.
-struct Barrier {
-  uint64_t state;
-
-  JK_DEVICE void Init(int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(SharedAddress(this)), "r"(arrivals));
-  }
-  JK_DEVICE void Arrive() {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(SharedAddress(this)) : "memory");
-  }
-  // The phase also waits for the copies that this thread has started.
-  JK_DEVICE void ArriveWithCopies() {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(SharedAddress(this)) : "memory");
-    Arrive();
-  }
-  // Waits for the end of a phase. Phase -1 has always ended.
-  JK_DEVICE void Wait(int phase) {
-    asm volatile(
-        "{.reg .pred done;\n"
-        "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
-        "@!done bra again;}" ::"r"(SharedAddress(this)),
-        "r"(phase & 1)
-        : "memory");
-  }
-};
-
-// Barrier `id`, from 1, among some of a block's warps.
-JK_DEVICE void SyncNamed(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-JK_DEVICE void ArriveNamed(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-template <int kCount>
-JK_DEVICE void ShrinkRegisters() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
-}
-template <int kCount>
-JK_DEVICE void GrowRegisters() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
-}
 
 // Makes ordinary writes to shared memory, once they have been waited for, visible to products.
 JK_DEVICE void FenceShared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -114,21 +77,25 @@ JK_DEVICE uint64_t Describe(SharedMatrix<T, kRows, kColumns> matrix, int row, in
 }
 
 // clang-format off
-#define JK_TILE(t) "+f"(c[t].x[0]), "+f"(c[t].x[1]), "+f"(c[t].x[2]), "+f"(c[t].x[3]), \
-                   "+f"(c[t].x[4]), "+f"(c[t].x[5]), "+f"(c[t].x[6]), "+f"(c[t].x[7])
-#define JK_TILES_64 JK_TILE(0), JK_TILE(1), JK_TILE(2), JK_TILE(3)
-#define JK_TILES_128 JK_TILES_64, JK_TILE(4), JK_TILE(5), JK_TILE(6), JK_TILE(7)
+#define JK_TILE(use, t) use(c[t].x[0]), use(c[t].x[1]), use(c[t].x[2]), use(c[t].x[3]), \
+                        use(c[t].x[4]), use(c[t].x[5]), use(c[t].x[6]), use(c[t].x[7])
+#define JK_TILES_64(use) JK_TILE(use, 0), JK_TILE(use, 1), JK_TILE(use, 2), JK_TILE(use, 3)
+#define JK_TILES_128(use) JK_TILES_64(use), \
+                          JK_TILE(use, 4), JK_TILE(use, 5), JK_TILE(use, 6), JK_TILE(use, 7)
 #define JK_NAMES_64 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
                     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define JK_NAMES_128 JK_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, " \
                      "%44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, " \
                      "%59, %60, %61, %62, %63"
-#define JK_TYPED_WGMMA(type, n, operands, ...)                                                \
+#define JK_ASM(use, type, n, operands, ...)                                                   \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                \
-               " {" JK_NAMES_##n "}, " operands ";" : JK_TILES_##n : __VA_ARGS__)
+               " {" JK_NAMES_##n "}, " operands ";" : JK_TILES_##n(use) : __VA_ARGS__)
+#define JK_TYPED_WGMMA(use, ...)                                                              \
+  if constexpr (std::is_same_v<T, BFloat16>) JK_ASM(use, "bf16", __VA_ARGS__);                \
+  else JK_ASM(use, "f16", __VA_ARGS__)
 #define JK_WGMMA(...)                                                                         \
-  if constexpr (std::is_same_v<T, BFloat16>) JK_TYPED_WGMMA("bf16", __VA_ARGS__);             \
-  else JK_TYPED_WGMMA("f16", __VA_ARGS__)
+  if constexpr (kAccumulate) { JK_TYPED_WGMMA("+f", __VA_ARGS__); }                           \
+  else { JK_TYPED_WGMMA("=f", __VA_ARGS__); }
 // clang-format on
 
 // Starts c = a · bᵀ, or c += a · bᵀ, over 16 columns, for kTiles (4 or 8) tiles of c.
@@ -141,22 +108,64 @@ JK_DEVICE void StartProduct(Accumulator* c, uint64_t a, uint64_t b) {
   }
 }
 
-// Starts c += a · bᵀ with `a` in registers; with Side::kRightTransposed, c += a · b.
-template <typename T, int kTiles, Side kSide>
+// The same with `a` in registers; with Side::kRightTransposed, the product is a · b.
+template <typename T, int kTiles, bool kAccumulate, Side kSide = Side::kRight>
 JK_DEVICE void StartProduct(Accumulator* c, const Tile<T>& a, uint64_t b) {
-#define JK_INPUTS                                                             \
-  "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b), \
+#define JK_INPUTS                                                                                   \
+  "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b), "n"(int{kAccumulate}), \
       "n"(int{kSide == Side::kRightTransposed})
   if constexpr (kTiles == 4) {
-    JK_WGMMA(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37", JK_INPUTS);
+    JK_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", JK_INPUTS);
   } else {
-    JK_WGMMA(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", JK_INPUTS);
+    JK_WGMMA(128, "{%64, %65, %66, %67}, %68, %69, 1, 1, %70", JK_INPUTS);
   }
+}
+
+// Starts c = a · bᵀ as one group. `a` is this warpgroup's rows: a SharedMatrix, or tiles.
+template <typename Left, typename T, int kRows, int kDepth>
+JK_DEVICE void StartScores(Accumulator (&c)[kRows / kTile], const Left& a,
+                           SharedMatrix<T, kRows, kDepth> b) {
+  const auto left = [&](int d) {
+    if constexpr (std::is_array_v<Left>) {
+      return a[d / kTile];
+    } else {
+      return Describe(a, 0, d);
+    }
+  };
+  BeginProducts();
+  StartProduct<T, kRows / kTile, false>(c, left(0), Describe(b, 0, 0));
+#pragma unroll
+  for (int d = kTile; d < kDepth; d += kTile) {
+    StartProduct<T, kRows / kTile, true>(c, left(d), Describe(b, 0, d));
+  }
+  CommitProducts();
+}
+
+// Starts c += a · b as one group; with Side::kRight, c += a · bᵀ.
+template <Side kSide = Side::kRightTransposed, int kTiles, typename T, int kSteps, typename Right>
+JK_DEVICE void StartSums(Accumulator (&c)[kTiles], const Tile<T> (&a)[kSteps], Right b) {
+  Pin(c);
+  BeginProducts();
+#pragma unroll
+  for (int n = 0; n < kSteps; ++n) {
+#pragma unroll
+    for (int t = 0; t < kTiles; t += 8) {
+      const uint64_t right = kSide == Side::kRight ? Describe(b, t * kTile, n * kTile)
+                                                   : Describe(b, n * kTile, t * kTile);
+      if (t + 8 <= kTiles) {
+        StartProduct<T, Min(kTiles, 8), true, kSide>(c + t, a[n], right);
+      } else {
+        StartProduct<T, 4, true, kSide>(c + t, a[n], right);
+      }
+    }
+  }
+  CommitProducts();
 }
 
 #undef JK_INPUTS
 #undef JK_WGMMA
 #undef JK_TYPED_WGMMA
+#undef JK_ASM
 #undef JK_NAMES_128
 #undef JK_NAMES_64
 #undef JK_TILES_128

@@ -5,6 +5,9 @@
 
 namespace jk::gpu {
 
+// The dynamic shared memory that every supported GPU of this warp size gives a block.
+inline constexpr int kPortableSharedBytes = kWarpSize == 32 ? 99 * 1024 : 64 * 1024;
+
 // The columns are cut into panels of 128 bytes, stored one after another, and within each 1,024
 // bytes the 16-byte chunks of line i are permuted by XOR with i. Hopper's wgmma reads the same
 // arrangement as its "128-byte swizzle".

@@ -84,6 +84,20 @@ JK_DEVICE void StorePacked(T* to, const Packed<T, N>& packed) {
   *reinterpret_cast<Packed<T, N>*>(to) = packed;
 }
 
+// Eight bytes to global memory. nvcc would give each such store a branch and its own address.
+template <int N, typename T>
+JK_DEVICE void StoreIf(bool wanted, T* array, int64_t index, const Packed<T, N>& packed) {
+  static_assert(sizeof(packed) == 8);
+#if defined(__CUDA_ARCH__)
+  asm volatile(
+      "{.reg .pred p; .reg .b64 at; setp.ne.b32 p, %0, 0; add.s64 at, %1, %2;"
+      " @p st.global.v2.b32 [at], {%3, %4};}" ::"r"(int{wanted}),
+      "l"(array), "l"(index * sizeof(T)), "r"(packed.words[0]), "r"(packed.words[1]));
+#else
+  if (wanted) StorePacked(array + index, packed);
+#endif
+}
+
 template <int N, typename T>
 JK_DEVICE Floats<N> Load(const T* from) {
   return Unpack(LoadPacked<N>(from));

@@ -5,6 +5,7 @@
 //                                  every lane of the warp must reach these
 //   DynamicShared<T>()             the block's dynamic shared memory, aligned to 16 bytes
 //   FastExp2(x), FastDivide(a, b)  approximate to about 2 ulp
+//   RoughTanh(x)                   to a relative error of 2^-11
 //   UnpackPair<T>(bits), PackPair<T>(lo, hi)
 //                                  two 16-bit or FP8 values to and from float
 //   Launch(kernel, {grid, block, shared_bytes}, device, args...)

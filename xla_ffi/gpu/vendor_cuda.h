@@ -38,6 +38,12 @@ JK_DEVICE float FastExp2(float x) {
 
 JK_DEVICE float FastDivide(float a, float b) { return __fdividef(a, b); }
 
+JK_DEVICE float RoughTanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // The first value is in the low bits.
 template <typename T>
 JK_DEVICE float2 UnpackPair(uint32_t bits) {

@@ -67,6 +67,7 @@ JK_DEVICE T* DynamicShared() {
 
 JK_DEVICE float FastExp2(float x) { return __builtin_amdgcn_exp2f(x); }
 JK_DEVICE float FastDivide(float a, float b) { return a * __builtin_amdgcn_rcpf(b); }
+JK_DEVICE float RoughTanh(float x) { return tanhf(x); }
 
 // FP8 is converted in software: gfx90a has no such instructions, and gfx942's know only e4m3fnuz.
 template <typename T>

@@ -53,7 +53,8 @@ def _lower(backend: str, **arguments: Any) -> Any:
     if 0 in arguments["k"].shape:
         out, lse = _shapes(**arguments).values()
         return jnp.zeros(out.shape, out.dtype), jnp.full(lse.shape, -jnp.inf, lse.dtype)
-    return ATTENTION.call_kernel(backend, **arguments)
+    kernel = partial(ATTENTION.call_kernel, backend)
+    return kernel(**arguments) if backend == "cpu" else gpu.forward(kernel, **arguments)
 
 
 def _sinks_grad(
@@ -69,7 +70,8 @@ def _lower_backward(backend: str, wrt: tuple[str, ...], **arguments: Any) -> Any
     if 0 in arguments["q"].shape + arguments["k"].shape:
         grads = [jnp.zeros_like(arguments[name]) for name in "qkv"]
     else:
-        grads = _BACKWARD.call_kernel(backend, wrt=("q", "k", "v"), **arguments)[:3]
+        kernel = partial(_BACKWARD.call_kernel, backend, wrt=("q", "k", "v"))
+        grads = kernel(**arguments)[:3] if backend == "cpu" else gpu.backward(kernel, **arguments)
     return *grads, _sinks_grad(**arguments) if "sinks" in wrt else None
 
 

@@ -12,11 +12,12 @@ from jaxkernels.ops.attention import shared
 from jaxkernels.reference.attention import paged_attention as reference
 
 _GPU_BLOCKS = 1024  # more than any GPU runs at once
+_GPU_PIECES = 384  # of prefill, which fill a large GPU twice
 _CPU_PIECES = 64  # decode splits contexts until there are this many tasks
 
 
 def _scratch(
-    backend: str, q: Shaped, v_cache: Shaped, block_tables: Shaped, layout: str, **_: Any
+    backend: str, q: Shaped, v_cache: Shaped, block_tables: Shaped, query_starts: Shaped | None, layout: str, **_: Any
 ) -> dict[str, Shaped]:
     """Room for the partial sums of split contexts. It does not grow with the cache."""
     heads, head_dim = q.shape[-2:]
@@ -31,8 +32,14 @@ def _scratch(
         partials = {"partials": shared.floats(size)} if pieces > 1 else {}
         return {"scratch": shared.cpu_scratch(head_dim), **partials}
     workers = min(max(_GPU_BLOCKS // cache.num_kv_heads, 1), sequences * -(-capacity // 64))
-    padded_dim = 64 if head_dim <= 64 else 128 if head_dim <= 128 else 256
-    return {"scratch": shared.floats(workers, 4 + 2 * heads * (padded_dim + 4))}
+    padded_dim = max(CONSTANTS["attention_narrowest_tile"], 1 << (head_dim - 1).bit_length())
+    padding = CONSTANTS["attention_partial_padding"]
+    scratch = {"scratch": shared.floats(workers, padding + 2 * heads * (padded_dim + padding))}
+    if query_starts is not None and capacity >= 2 * CONSTANTS["attention_shortest_piece"]:
+        # Prefill cuts as many pieces as it has room for, of a block of up to 128 rows.
+        rows = min(q.shape[-3] * heads // cache.num_kv_heads, 128)
+        scratch["partials"] = shared.floats(_GPU_PIECES * rows * (padded_dim + padding))
+    return scratch
 
 
 # The token axes are those that `vmap` adds: whole batches that share the cache.

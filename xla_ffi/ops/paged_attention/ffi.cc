@@ -3,6 +3,10 @@
 
 namespace jk {
 
+JK_CONSTANT(attention_narrowest_tile, kNarrowestTile);
+JK_CONSTANT(attention_partial_padding, kPartialPadding);
+JK_CONSTANT(attention_shortest_piece, kShortestPiece);
+
 JK_HANDLER(paged_attention) {
   const Buffer q = call.In("q"), tables = call.In("block_tables");
   AttentionArgs args;

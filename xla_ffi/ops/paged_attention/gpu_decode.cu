@@ -3,6 +3,8 @@
 // the split needs no plan from the host. A second kernel merges the sequences that were cut.
 #include "attention/gpu_pages.h"
 #include "attention/gpu_warp.h"
+#include "ops/paged_attention/gpu.h"
+#include "ops/paged_attention/gpu_partial.h"
 
 namespace jk::gpu {
 namespace {
@@ -16,12 +18,9 @@ struct alignas(16) Cut {
   int token, first_worker, pieces;
 };
 
-// An output row that is not yet normalised: the values, then the Normalizer, then padding.
-template <int kDim>
-constexpr int kPartialFloats = kDim + 4;
-
 // A row of scratch is a Cut, then [2, heads] partials.
 constexpr int kCutFloats = sizeof(Cut) / sizeof(float);
+static_assert(kCutFloats == kPartialPadding);
 
 JK_DEVICE Cut& CutAt(const TiledArgs& args, int row) {
   return *reinterpret_cast<Cut*>(args.scratch + row * args.scratch_floats);
@@ -32,41 +31,6 @@ JK_DEVICE float* PartialAt(const TiledArgs& args, int worker, bool starts_sequen
   const int64_t row = (starts_sequence ? args.heads : 0) + head;
   return args.scratch + worker * args.scratch_floats + kCutFloats + row * kPartialFloats<kDim>;
 }
-
-// Four elements of a partial row.
-template <typename F>
-struct Partial {
-  Floats<4> values = Splat<4>(0);
-  Normalizer sums = {-Infinity(), 0};
-
-  JK_DEVICE static Partial Read(const float* row, int d) {
-    const Floats<2> sums = Load<2>(row + F::kDim);
-    return {Load<4>(row + d), {sums[0], sums[1]}};
-  }
-
-  JK_DEVICE void Write(float* row, int d) const {
-    Store<4>(row + d, values);
-    if (d == 0) Store<2>(row + F::kDim, Floats<2>{{sums.peak, sums.total}});
-  }
-
-  JK_DEVICE void Add(const Partial& other) {
-    const float old_peak = sums.peak;
-    sums.peak = fmaxf(old_peak, other.sums.peak);
-    const float a = FastExp2(old_peak - sums.Base()), b = FastExp2(other.sums.peak - sums.Base());
-    sums.total = a * sums.total + b * other.sums.total;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = a * values[i] + b * other.values[i];
-  }
-
-  JK_DEVICE void Finish(const TiledArgs& args, int token, int head, int d) {
-    float factor = sums.Reciprocal(args.sinks, head);
-    if (F::kFp8) factor *= args.cache.v.Scale(args.by_group.Quotient(head));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = sums.total == 0 ? 0 : values[i] * factor;
-    StoreOutput<F>(args, token * args.heads + head, d, values);
-    if (d == 0) args.lse[token * args.heads + head] = sums.Lse();
-  }
-};
 
 // Short rows come 32 keys at a time, which halves the work that each step repeats.
 template <typename F>
@@ -176,23 +140,7 @@ JK_DEVICE void AttendPiece(const TiledArgs& args, const QueryBlock& block, char*
     SyncWarp();
   }
 
-  const auto row = [&](int r) {
-    return reinterpret_cast<float*>(ring) + TileRow(r) * kPartialFloats<F::kDim>;
-  };
-  attention.softmax[0].Reduce();
-#pragma unroll
-  for (int r = 0; r < kLaneRows; ++r) {
-    const Normalizer sums = attention.softmax[0].rows[r];
-    if (TileColumn(0) == 0) Store<2>(row(r) + F::kDim, Floats<2>{{sums.peak, sums.total}});
-  }
-#pragma unroll
-  for (int t = 0; t < F::kDim / kTile; t += 2) {
-    ForOutputPairs<F::kInterleaved>(attention.out[0][t], attention.out[0][t + 1],
-                                    [&](int r, int d, float x, float y) {
-                                      if (TileRow(r) < block.rows)
-                                        Store<2>(row(r) + t * kTile + d, Floats<2>{{x, y}});
-                                    });
-  }
+  StorePartialRows<F>(reinterpret_cast<float*>(ring), block.rows, attention.softmax[0], attention.out[0]);
 }
 
 // With few sequences each has a Cut. Otherwise each worker has one, for its last sequence.
@@ -266,7 +214,6 @@ constexpr int kMergeThreads = 256;
 template <typename F>
 __global__ void __launch_bounds__(kMergeThreads)
     MergeKernel(const JK_GRID_CONSTANT TiledArgs args, int teams) {
-  constexpr int kAtOnce = 8;
   AdmitNextKernel();
   AwaitEarlierKernels();
   const Cut cut = CutAt(args, blockIdx.y);
@@ -274,19 +221,9 @@ __global__ void __launch_bounds__(kMergeThreads)
   const int d = threadIdx.x * 4, team = threadIdx.y, head = blockIdx.x * blockDim.z + threadIdx.z;
   const int pieces = head < args.heads ? cut.pieces : 0;
 
-  Partial<F> sum;
-  for (int first = team; first < pieces; first += teams * kAtOnce) {
-    Partial<F> loaded[kAtOnce];
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (const int piece = first + i * teams; piece < pieces) {
-        const float* row = PartialAt<F::kDim>(args, cut.first_worker + piece, piece == 0, head);
-        loaded[i] = Partial<F>::Read(row, d);
-      }
-    }
-#pragma unroll
-    for (const Partial<F>& partial : loaded) sum.Add(partial);
-  }
+  Partial<F> sum = SumPartials<F>(team, pieces, teams, d, [&](int piece) {
+    return PartialAt<F::kDim>(args, cut.first_worker + piece, piece == 0, head);
+  });
   float* rows = DynamicShared<float>() + threadIdx.z * teams * kPartialFloats<F::kDim>;
   sum.Write(rows + team * kPartialFloats<F::kDim>, d);
   __syncthreads();

@@ -2,6 +2,8 @@
 // values arrive during Q·Kᵀ, and the next keys during P·V.
 #include "attention/gpu_pages.h"
 #include "attention/gpu_warp.h"
+#include "ops/paged_attention/gpu.h"
+#include "ops/paged_attention/gpu_split.h"
 
 namespace jk::gpu {
 namespace {
@@ -19,21 +21,23 @@ struct Shape {
   static constexpr int kRows = kWarps * kRowTiles * kTile, kKeys = kKeyTiles * kTile;
   using Queries = SharedMatrix<typename F::Operand, kRows, F::kDim>;
   static constexpr int kTileBytes = kKeys * F::kDim * sizeof(typename F::Stored);
-  static constexpr int kBytes = Queries::kBytes + 2 * kTileBytes + 4 * kRows + sizeof(QueryBlock);
+  static constexpr int kBytes = Queries::kBytes + 2 * kTileBytes + 4 * kRows + sizeof(PrefillBlock);
   static_assert(kBytes <= kPortableSharedBytes);
 };
 
 template <typename F>
 __global__ void __launch_bounds__(Shape<F>::kThreads)
-    PrefillKernel(const JK_GRID_CONSTANT TiledArgs args) {
+    PrefillKernel(const JK_GRID_CONSTANT TiledArgs args, const JK_GRID_CONSTANT Splits splits) {
   using S = Shape<F>;
   const typename S::Queries q{DynamicShared<char>()};
   char* keys = q.data + S::Queries::kBytes;
   char* values = keys + S::kTileBytes;
   float* undo = reinterpret_cast<float*>(values + S::kTileBytes);
   // In shared memory, since the loop below has no registers to spare.
-  QueryBlock& block = *reinterpret_cast<QueryBlock*>(undo + S::kRows);
-  const QueryBlock found = args.FindBlock(blockIdx.x, gridDim.x, S::kRows);
+  PrefillBlock& block = *reinterpret_cast<PrefillBlock*>(undo + S::kRows);
+  const unsigned count = splits.Blocks(args);
+  if (blockIdx.x >= count) return;
+  const PrefillBlock found = splits.Find(args, blockIdx.x, count);
   if (found.rows == 0) return;
   if (threadIdx.x == 0) block = found;
   __syncthreads();
@@ -41,7 +45,7 @@ __global__ void __launch_bounds__(Shape<F>::kThreads)
   const int first_row = threadIdx.x / kWarpSize * S::kRowTiles * kTile;
   const typename S::Queries own_q{q.data + first_row * S::Queries::kPanelWidth};
 
-  int first_key = block.begin / kTile * kTile;
+  int first_key = Splits::FirstKey(block);
   PageReader<typename F::Stored, F::kDim, S::kKeys, S::kThreads> reader(args, block, threadIdx.x);
   reader.Seek(first_key);
   CopyQueries<S::kThreads>(args, block, threadIdx.x, q);
@@ -75,7 +79,7 @@ __global__ void __launch_bounds__(Shape<F>::kThreads)
 
 #pragma unroll
   for (int m = 0; m < S::kRowTiles; ++m) {
-    StoreRows<F>(args, block, first_row + m * kTile, attention.softmax[m], attention.out[m],
+    splits.Store<F>(args, block, first_row + m * kTile, attention.softmax[m], attention.out[m],
                  OutputStage{own_q.data});
   }
 }
@@ -86,8 +90,9 @@ void Prefill(const Device& device, const TiledArgs& args) {
   VisitFormat(args, [&](auto format) {
     using F = decltype(format);
     using S = Shape<F>;
-    const unsigned blocks = args.BlockNumbers(S::kRows) * args.cache.heads;
-    Launch(PrefillKernel<F>, {blocks, S::kThreads, S::kBytes}, device, args);
+    const Splits splits = PlanSplits(device, args, S::kRows);
+    Launch(PrefillKernel<F>, {splits.MostBlocks(args), S::kThreads, S::kBytes}, device, args, splits);
+    MergeSplits(device, args, splits);
   });
 }
 

@@ -3,8 +3,9 @@
 // other two have 64 rows each, and take a tile's softmax while their product with the last tile's
 // values is still running.
 #include "attention/gpu_pages.h"
-#include "attention/gpu_softmax.h"
-#include "gpu/mma_hopper.h"
+#include "ops/paged_attention/gpu.h"
+#include "ops/paged_attention/gpu_split.h"
+#include "gpu/pipeline_hopper.h"
 
 namespace jk::gpu {
 
@@ -26,26 +27,10 @@ struct Shape {
   using Columns = SharedMatrix<T, F::kDim, kKeys>;
   static constexpr int kMatrixBytes = Queries::kBytes + (kKeyStages + kValueStages) * Rows::kBytes +
                                       kConsumerWarps * OutputStage::kBytes;
-  static constexpr int kBytes = kMatrixBytes + 2048;  // with barriers and alignment
+  static constexpr int kBytes = kMatrixBytes + 1024;  // with barriers
 };
 
 #if defined(JK_HOPPER_DEVICE)
-
-// Buffers that the producer fills and the consumers drain. Both count uses from 0.
-template <int kSlots>
-struct Ring {
-  Barrier filled[kSlots], drained[kSlots];
-
-  JK_DEVICE void Init() {
-    for (int i = 0; i < kSlots; ++i) filled[i].Init(kGroupThreads), drained[i].Init(kConsumerWarps);
-  }
-  JK_DEVICE void WaitForRoom(unsigned use) { drained[use % kSlots].Wait(use / kSlots - 1); }
-  JK_DEVICE void Publish(unsigned use) { filled[use % kSlots].ArriveWithCopies(); }
-  JK_DEVICE void WaitForData(unsigned use) { filled[use % kSlots].Wait(use / kSlots); }
-  JK_DEVICE void Release(unsigned use) {
-    if (Lane() == 0) drained[use % kSlots].Arrive();
-  }
-};
 
 template <typename F>
 struct Shared {
@@ -56,42 +41,42 @@ struct Shared {
   Ring<1> q_ring;
   Ring<S::kKeyStages> key_ring;
   Ring<S::kValueStages> value_ring;
-  QueryBlock blocks[2];  // published with the queries; one without rows ends the work
+  PrefillBlock blocks[2];  // published with the queries; one without rows ends the work
   unsigned claims[2];
 };
-
-JK_DEVICE int FirstTileKey(const QueryBlock& block) { return block.begin / kTile * kTile; }
 
 // A block that sees no keys still gets one tile, of zeros, all masked.
 template <typename F>
 JK_DEVICE int Tiles(const QueryBlock& block) {
-  return Max(CeilDiv(block.end - FirstTileKey(block), Shape<F>::kKeys), 1);
+  return Max(CeilDiv(Splits::Keys(block), Shape<F>::kKeys), 1);
 }
 
 template <typename F>
-JK_DEVICE void Produce(const TiledArgs& args, unsigned count, Shared<F>& shared) {
+JK_DEVICE void Produce(const TiledArgs& args, const Splits& splits, Shared<F>& shared) {
   using S = Shape<F>;
   auto* counter = reinterpret_cast<unsigned*>(args.scratch);
+  const unsigned count = splits.Blocks(args);
   unsigned item = 0, use = 0;
   for (unsigned index = blockIdx.x, turn = 0; index < count; turn ^= 1) {
-    const QueryBlock block = args.FindBlock(index, count, kRows);
+    const PrefillBlock block = splits.Find(args, index, count);
     if (block.rows > 0) {
       PageReader<typename F::Stored, F::kDim, S::kKeys, kGroupThreads> reader(args, block,
                                                                               threadIdx.x);
-      int key = FirstTileKey(block);
+      int key = Splits::FirstKey(block);
       reader.Seek(key);
-      shared.q_ring.WaitForRoom(item);
+      Barrier& queries = shared.q_ring.WaitForRoom(item);
       if (threadIdx.x == 0) shared.blocks[item % 2] = block;
       CopyQueries<kGroupThreads>(args, block, threadIdx.x, typename S::Queries{shared.q});
-      shared.q_ring.Publish(item++);
+      queries.ArriveWithCopies();
+      ++item;
 #pragma unroll 1
       for (const unsigned end = use + Tiles<F>(block); use != end; ++use) {
-        shared.key_ring.WaitForRoom(use);
+        Barrier& keys = shared.key_ring.WaitForRoom(use);
         reader.CopyKeys(shared.keys[use % S::kKeyStages]);
-        shared.key_ring.Publish(use);
-        shared.value_ring.WaitForRoom(use);
+        keys.ArriveWithCopies();
+        Barrier& values = shared.value_ring.WaitForRoom(use);
         reader.CopyValues(shared.values[use % S::kValueStages]);
-        shared.value_ring.Publish(use);
+        values.ArriveWithCopies();
         reader.Seek(key += S::kKeys);
       }
     }
@@ -99,9 +84,9 @@ JK_DEVICE void Produce(const TiledArgs& args, unsigned count, Shared<F>& shared)
     SyncNamed(1, kGroupThreads);
     index = shared.claims[turn];
   }
-  shared.q_ring.WaitForRoom(item);
+  Barrier& queries = shared.q_ring.WaitForRoom(item);
   if (threadIdx.x == 0) shared.blocks[item % 2].rows = 0;
-  shared.q_ring.Publish(item);
+  queries.ArriveWithCopies();
   CommitCopies();
   WaitForCopies<0>();
 }
@@ -109,18 +94,18 @@ JK_DEVICE void Produce(const TiledArgs& args, unsigned count, Shared<F>& shared)
 template <typename F, bool kTransposedValues>
 class Consumer {
  public:
-  JK_DEVICE Consumer(const TiledArgs& args, Shared<F>& shared, int warp)
-      : args_(args), shared_(shared), warp_(warp) {}
+  JK_DEVICE Consumer(const TiledArgs& args, const Splits& splits, Shared<F>& shared, int warp)
+      : args_(args), splits_(splits), shared_(shared), warp_(warp) {}
 
   JK_DEVICE void Run() {
-    if (Group() == 1) EndTurn();
+    Turns{Group()}.Open();
     for (unsigned item = 0;; ++item) {
       shared_.q_ring.WaitForData(item);
-      const QueryBlock& block = shared_.blocks[item % 2];
+      const PrefillBlock& block = shared_.blocks[item % 2];
       if (block.rows == 0) break;
       Attend(block, item);
     }
-    if (Group() == 0) AwaitTurn();
+    Turns{Group()}.Close();
   }
 
  private:
@@ -130,41 +115,19 @@ class Consumer {
 
   JK_DEVICE int Group() const { return warp_ / 4; }
 
-  // The two groups start their products in turn, so that one's softmax hides behind the other's.
-  JK_DEVICE void AwaitTurn() const { SyncNamed(2 + Group(), 2 * kGroupThreads); }
-  JK_DEVICE void EndTurn() const { ArriveNamed(3 - Group(), 2 * kGroupThreads); }
-
   JK_DEVICE void StartScores() {
     const typename S::Queries q{shared_.q + Group() * kGroupRows * S::Queries::kPanelWidth};
     const typename S::Rows keys{shared_.keys[use_ % S::kKeyStages]};
-    BeginProducts();
-    StartProduct<T, kKeyTiles, false>(scores_, Describe(q, 0, 0), Describe(keys, 0, 0));
-#pragma unroll
-    for (int d = kTile; d < F::kDim; d += kTile) {
-      StartProduct<T, kKeyTiles, true>(scores_, Describe(q, 0, d), Describe(keys, 0, d));
-    }
-    CommitProducts();
+    hopper::StartScores(scores_, q, keys);
   }
 
   JK_DEVICE void StartValues(unsigned use) {
-    constexpr int kWidth = Min(kDimTiles, 8);
     char* values = shared_.values[use % S::kValueStages];
-    Pin(out_);
-    BeginProducts();
-#pragma unroll
-    for (int n = 0; n < kKeyTiles; ++n) {
-#pragma unroll
-      for (int t = 0; t < kDimTiles; t += kWidth) {
-        if constexpr (kTransposedValues) {
-          const uint64_t right = Describe(typename S::Columns{values}, t * kTile, n * kTile);
-          StartProduct<T, kWidth, Side::kRight>(out_ + t, weights_[n], right);
-        } else {
-          const uint64_t right = Describe(typename S::Rows{values}, n * kTile, t * kTile);
-          StartProduct<T, kWidth, Side::kRightTransposed>(out_ + t, weights_[n], right);
-        }
-      }
+    if constexpr (kTransposedValues) {
+      StartSums<Side::kRight>(out_, weights_, typename S::Columns{values});
+    } else {
+      StartSums(out_, weights_, typename S::Rows{values});
     }
-    CommitProducts();
   }
 
   JK_DEVICE void Softmax(const QueryBlock& block, int first_key) {
@@ -178,8 +141,8 @@ class Consumer {
     for (int n = 0; n < kKeyTiles; ++n) weights_[n] = ToTile<T>(scores_[n]);
   }
 
-  JK_DEVICE void Attend(const QueryBlock& block, unsigned item) {
-    int key = FirstTileKey(block), remaining = Tiles<F>(block) - 1;
+  JK_DEVICE void Attend(const PrefillBlock& block, unsigned item) {
+    int key = Splits::FirstKey(block), remaining = Tiles<F>(block) - 1;
     softmax_.Reset(block.bad);
     ForElements(out_, [](float& x, int, int) { x = 0; });
     const auto take_scores = [&] {
@@ -191,9 +154,9 @@ class Consumer {
 
     shared_.key_ring.WaitForData(use_);
     FenceShared();
-    AwaitTurn();
+    Turns{Group()}.Await();
     StartScores();
-    EndTurn();
+    Turns{Group()}.End();
     WaitForProducts<0>();
     take_scores();
     RoundWeights();
@@ -204,10 +167,10 @@ class Consumer {
       --remaining, ++use_, key += S::kKeys;
       shared_.key_ring.WaitForData(use_);
       FenceShared();
-      AwaitTurn();
+      Turns{Group()}.Await();
       StartScores();
       StartValues(use_ - 1);
-      EndTurn();
+      Turns{Group()}.End();
       WaitForProducts<1>();
       take_scores();
       // This wait is a loop, which also stops ptxas from moving the next one above the softmax.
@@ -225,10 +188,11 @@ class Consumer {
     WaitForProducts<0>();
     Pin(out_);
     shared_.value_ring.Release(use_++);
-    StoreRows<F>(args_, block, warp_ * kTile, softmax_, out_, OutputStage{shared_.stages[warp_]});
+    splits_.Store<F>(args_, block, warp_ * kTile, softmax_, out_, OutputStage{shared_.stages[warp_]});
   }
 
   const TiledArgs& args_;
+  const Splits& splits_;
   Shared<F>& shared_;
   const int warp_;
   unsigned use_ = 0;
@@ -241,21 +205,24 @@ class Consumer {
 
 template <typename F, bool kTransposedValues>
 __global__ void __launch_bounds__(MaxThreads(kThreads), 1)
-    HopperPrefillKernel(const JK_GRID_CONSTANT TiledArgs args, unsigned count) {
+    HopperPrefillKernel(const JK_GRID_CONSTANT TiledArgs args, const JK_GRID_CONSTANT Splits splits) {
 #if defined(JK_HOPPER_DEVICE)
-  static_assert(sizeof(Shared<F>) + 1024 <= Shape<F>::kBytes);
-  char* memory = DynamicShared<char>();
-  auto& shared = *reinterpret_cast<Shared<F>*>(memory + (-SharedAddress(memory) & 1023));
-  if (threadIdx.x == 0) shared.q_ring.Init(), shared.key_ring.Init(), shared.value_ring.Init();
+  static_assert(sizeof(Shared<F>) <= Shape<F>::kBytes);
+  auto& shared = AlignedShared<Shared<F>>();
+  if (threadIdx.x == 0) {
+    shared.q_ring.Init(kGroupThreads, kConsumerWarps);
+    shared.key_ring.Init(kGroupThreads, kConsumerWarps);
+    shared.value_ring.Init(kGroupThreads, kConsumerWarps);
+  }
   __syncthreads();
   // The shuffle tells the compiler that all lanes agree, so descriptors stay in uniform registers.
   const int warp = Shuffle(threadIdx.x / kWarpSize, 0);
   if (warp < 4) {
     ShrinkRegisters<72>();
-    Produce(args, count, shared);
+    Produce(args, splits, shared);
   } else {
     GrowRegisters<216>();
-    Consumer<F, kTransposedValues>(args, shared, warp - 4).Run();
+    Consumer<F, kTransposedValues>(args, splits, shared, warp - 4).Run();
   }
 #endif
 }
@@ -266,10 +233,11 @@ bool TryLaunch(const Device& device, const TiledArgs& args) {
       args.transposed_values ? HopperPrefillKernel<F, true> : HopperPrefillKernel<F, false>;
   if (!CanRun(kernel)) return false;
   Require(args.scratch_floats > 0, "scratch is empty");
-  const unsigned count = args.BlockNumbers(kRows) * args.cache.heads;
-  const unsigned blocks = Min<unsigned>(count, Multiprocessors());
+  const Splits splits = PlanSplits(device, args, kRows);
+  const unsigned blocks = Min<unsigned>(splits.MostBlocks(args), Multiprocessors());
   ZeroAsync(device, args.scratch, sizeof(unsigned));
-  Launch(kernel, {blocks, kThreads, Shape<F>::kBytes}, device, args, count);
+  Launch(kernel, {blocks, kThreads, Shape<F>::kBytes}, device, args, splits);
+  MergeSplits(device, args, splits);
   return true;
 }
 

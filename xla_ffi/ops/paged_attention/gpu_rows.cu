@@ -2,6 +2,7 @@
 // beside a masked value that is not finite. It reads only the keys that a row sees.
 #include "attention/gpu_softmax.h"
 #include "gpu/reduce.h"
+#include "ops/paged_attention/gpu.h"
 
 namespace jk::gpu {
 namespace {
@@ -53,9 +54,7 @@ JK_DEVICE void AttendRow(const TiledArgs& args, int index) {
     Normalizer sums = {-Infinity(), 0};
     for (int first_key = args.FirstKey(position); first_key < end; first_key += kWarpSize) {
       const int key = first_key + Lane();
-      const bool visible =
-          key < end &&
-          (!args.segments || args.segments[token] == args.segments[sequence.first_token + key]);
+      const bool visible = key < end;
       const int page = visible ? args.PageOf(s, key / cache.page_size) : -1;
       float z = visible ? Score(args, index, kv_head, page, key % cache.page_size) : -Infinity();
       if (visible && args.slopes) z += args.slopes[head] * (key - position);

@@ -1,0 +1,195 @@
+// Dense attention's backward passes on Hopper.
+#include "ops/attention/gpu_hopper.h"
+
+namespace jk::gpu {
+
+#if defined(JK_HOPPER_HOST)
+namespace {
+
+using namespace hopper;
+
+// kScores sums Z_grad times the first walked tile: q_grad or k_grad. kValues sums v_grad.
+template <typename H, Pass kPass, bool kScores, bool kValues>
+struct GradientConsumer {
+  using T = typename H::T;
+  static constexpr int kHeadTiles = H::kHeadDim / kTile, kValueTiles = H::kValueDim / kTile;
+  static constexpr int kSumTiles = kScores * kHeadTiles + kValues * kValueTiles;
+  static constexpr int kColumnTiles = kCell / kTile;
+  // A product of 64 columns from two shared operands uses all of shared memory's bandwidth, so the
+  // held rows move to registers if there is room.
+  static constexpr bool kInRegisters = !(JK_V & 4) && 2 * kSumTiles + kHeadTiles + kScores * kValueTiles <= 36;
+  using Shape = Tiles<T, kPass, H::kHeadDim, H::kValueDim, kCell, kScores, kInRegisters ? 1 : 2>;
+
+#if defined(JK_HOPPER_DEVICE)
+  static constexpr bool kByKey = kPass == Pass::kKeyGrads;
+
+  const PassArgs& args;
+  Shared<Shape>& shared;
+  const int warp;
+  unsigned number = 0, item = 0;
+  Accumulator sums[kHeadTiles], value_sums[kValueTiles];
+  Tile<T> held_first[kHeadTiles], held_second[kValueTiles];
+  RowStatistics statistics;
+
+  JK_DEVICE static void Run(const PassArgs& args, Shared<Shape>& shared, int warp) {
+    GradientConsumer consumer{args, shared, warp};
+    if (JK_V & 2) Turns{warp / 4}.Open();
+    shared.first_ring.WaitForData(0);
+    while (consumer.TakeItem()) ++consumer.item;
+    if (JK_V & 2) Turns{warp / 4}.Close();
+  }
+
+  JK_DEVICE int Group() const { return warp / 4; }
+
+  template <int kIndex>
+  JK_DEVICE Tile<T> LoadHeld(int t) const {
+    return shared.template Held<kIndex>(item, warp * kTile).template Load<Side::kLeft>(0, t * kTile);
+  }
+
+  JK_DEVICE bool TakeItem() {
+    Job job = shared.ReadJob(number);
+    if (job.marks & Job::kNoMore) return false;
+    shared.held_ring.WaitForData(item);
+    if constexpr (kInRegisters) {
+#pragma unroll
+      for (int t = 0; t < kHeadTiles; ++t) held_first[t] = LoadHeld<0>(t);
+#pragma unroll
+      for (int t = 0; kScores && t < kValueTiles; ++t) held_second[t] = LoadHeld<1>(t);
+    }
+    if constexpr (!kByKey) TakeOutput(job);
+    if (kInRegisters) shared.held_ring.Release(item);
+
+    Clear(sums), Clear(value_sums);
+#pragma unroll 1
+    while (true) {
+      job = shared.ReadJob(number);
+      if (job.step.Cell(Group())) {
+        TakeStep(job);
+      } else {
+        if (JK_V & 2) Turns{Group()}.Await(), Turns{Group()}.End();
+        shared.second_ring.WaitForData(number);
+        shared.second_ring.Release(number);
+      }
+      if (job.marks & Job::kLast) break;
+      shared.first_ring.Release(number++);
+      shared.first_ring.WaitForData(number);
+    }
+    if (!kInRegisters) shared.held_ring.Release(item);
+
+    // Read again, since the steps have no registers to spare for it.
+    job = shared.ReadJob(number);
+    shared.first_ring.Release(number++);
+    const int first_row = job.first_row + warp * kTile;
+    if constexpr (kScores) {
+      StoreSums<T>(args.sums[0], job.batch, job.head, first_row, 0, sums,
+                   RowFactors::All(args.scale));
+    }
+    if constexpr (kValues) {
+      StoreSums<T>(args.sums[1], job.batch, job.head, first_row, 0, value_sums, RowFactors::All(1));
+    }
+    shared.first_ring.WaitForData(number);
+    return true;
+  }
+
+  // Completes the queries' statistics, from their rows of `out`.
+  JK_DEVICE void TakeOutput(const Job& job) {
+    const int row = warp % 4 * kTile;
+    shared.second_ring.WaitForData(number);
+    const typename Shape::template Walked<1> out{
+        (Group() == 0 ? shared.First(number).data : shared.Second(number).data) + row * 128};
+    Accumulator dots = {};
+#pragma unroll
+    for (int t = 0; t < kValueTiles; ++t) {
+      Mma(dots, kInRegisters ? held_second[t] : LoadHeld<1>(t),
+          out.template Load<Side::kRight>(0, t * kTile));
+    }
+    shared.first_ring.Release(number), shared.second_ring.Release(number);
+    ++number;
+    const CellStatistics& cell = shared.statistics[item % shared.kHelds * 2 + Group()];
+    statistics.Complete(dots, [&](int r) {
+      return QueryStatistics{cell.bases[row + r], cell.shifts[row + r]};
+    });
+    statistics.Write(args, job.batch, job.head, job.first_row + warp * kTile);
+    shared.first_ring.WaitForData(number);
+  }
+
+  template <int kIndex, typename Registers, typename Walked>
+  JK_DEVICE void StartHeldProduct(Accumulator (&products)[kColumnTiles], const Registers& registers,
+                                  Walked walked) {
+    if constexpr (kInRegisters) {
+      StartScores(products, registers, walked);
+    } else {
+      StartScores(products, shared.template Held<kIndex>(item, Group() * kCell), walked);
+    }
+  }
+
+  JK_DEVICE void TakeStep(const Job& job) {
+    const uint32_t cell = job.step.Cell(Group());
+    Accumulator scores[kColumnTiles], weight_grads[kColumnTiles];
+    if (JK_V & 2) Turns{Group()}.Await();
+    StartHeldProduct<0>(scores, held_first, shared.First(number));
+    shared.second_ring.WaitForData(number);
+    if constexpr (kScores) StartHeldProduct<1>(weight_grads, held_second, shared.Second(number));
+    if (JK_V & 2) Turns{Group()}.End();
+    Visibility visible;
+    if (cell != kSeen) {
+      visible = args.sight.Visible(job, job.step.query_head, job.first_row + warp * kTile,
+                                   job.step.column, cell);
+    }
+    const auto [bases, shifts] = [&] {
+      if constexpr (kByKey) {
+        const CellStatistics& columns = shared.statistics[number % shared.kFirsts];
+        return std::pair{ByColumn{columns.bases}, ByColumn{columns.shifts}};
+      } else {
+        return std::pair{statistics.bases, statistics.shifts};
+      }
+    }();
+
+    WaitForProducts<kScores>();
+    Pin(scores);
+    Tile<T> weights[kColumnTiles], grads[kColumnTiles];
+    RecomputeWeights<T>(args, scores, cell != kSeen, visible, bases,
+                        [&](int n, const Accumulator& tile) { weights[n] = ToTile<T>(tile); });
+    if constexpr (kValues) StartSums(value_sums, weights, shared.Second(number));
+    if constexpr (kScores) {
+      WaitForProducts<kValues>();
+      Pin(weight_grads);
+      if (!kValues) shared.second_ring.Release(number);
+#pragma unroll
+      for (int n = 0; n < kColumnTiles; ++n) {
+        grads[n] = ScoreGrads<T>(scores[n], weight_grads[n], shifts(n));
+      }
+      StartSums(sums, grads, shared.First(number));
+    }
+    WaitForProducts<0>();
+    if constexpr (kScores) Pin(sums);
+    if constexpr (kValues) Pin(value_sums), shared.second_ring.Release(number);
+  }
+#endif
+};
+
+}  // namespace
+
+bool GradientsOnHopper(const Device& device, const PassArgs& queries, const PassArgs& keys) {
+  return VisitHeadShape(queries, [&](auto shape) {
+    using H = decltype(shape);
+    constexpr Pass kByKey = Pass::kKeyGrads;
+    if (!TryPass<GradientConsumer<H, Pass::kQueryGrad, true, false>>(device, queries)) return false;
+    if constexpr (H::kHeadDim <= 128) {
+      return TryPass<GradientConsumer<H, kByKey, true, true>>(device, keys);
+    } else {  // The registers cannot hold both sums.
+      PassArgs values = keys;
+      ++values.sight.claims;
+      return TryPass<GradientConsumer<H, kByKey, true, false>>(device, keys) &&
+             TryPass<GradientConsumer<H, kByKey, false, true>>(device, values);
+    }
+  });
+}
+
+#else
+
+bool GradientsOnHopper(const Device&, const PassArgs&, const PassArgs&) { return false; }
+
+#endif
+
+}  // namespace jk::gpu

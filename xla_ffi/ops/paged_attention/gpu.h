@@ -1,0 +1,16 @@
+// Paged attention's GPU kernels. Each takes some of a call's rows.
+#pragma once
+
+#include "attention/gpu.h"
+
+namespace jk::gpu {
+
+// Sequences with exactly one query.
+void Decode(const Device& device, const TiledArgs& args);
+// Any sequence. The Hopper kernel returns false if the GPU or the case is not one of its own.
+void Prefill(const Device& device, const TiledArgs& args);
+bool PrefillOnHopper(const Device& device, const TiledArgs& args);
+// Padding, malformed starts and unfinished rows; or, with `every_row`, all of the work.
+void FinishRows(const Device& device, const TiledArgs& args, bool every_row);
+
+}  // namespace jk::gpu
