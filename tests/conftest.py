@@ -3,7 +3,6 @@ import zlib
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-import hypothesis
 import jax
 import numpy as np
 import pytest
@@ -14,19 +13,6 @@ from tests import emulator, remote
 jax.config.update("jax_num_cpu_devices", 4)
 # So that references on a GPU do not use TF32.
 jax.config.update("jax_default_matmul_precision", "highest")
-
-# A new shape costs a compilation, so few are drawn without --hypothesis-profile=deep.
-for profile, examples in {"quick": 3, "deep": 15}.items():
-    hypothesis.settings.register_profile(
-        profile,
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(hypothesis.HealthCheck),
-        phases=[hypothesis.Phase.generate],
-    )
-hypothesis.settings.load_profile("quick")
 
 pytest.register_assert_rewrite("tests.support")
 

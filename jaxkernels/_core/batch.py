@@ -1,5 +1,6 @@
 """The `vmap` rule of every op."""
 
+import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -21,15 +22,8 @@ def rule(
         results = op.primitive.bind(*arrays, call=call)
         return results, [None] * len(results)
 
-    def in_front(array: Any, dim: int | None) -> Any:
-        return batching.bdim_at_front(
-            array, dim, axis_data.size, mesh_axis=axis_data.explicit_mesh_axis
-        )
-
-    arrays = [
-        jnp.asarray(x) if dim is None else in_front(x, dim)
-        for x, dim in zip(arrays, dims, strict=True)
-    ]
+    mesh_axes = axis_data.explicit_mesh_axis
+    arrays = explicit.mapped_axis_first(mesh_axes, list(map(jnp.asarray, arrays)), dims)
     dims = [None if dim is None else 0 for dim in dims]
     examples = [
         jax.ShapeDtypeStruct(x.shape if dim is None else x.shape[1:], x.dtype)
@@ -42,26 +36,40 @@ def rule(
     places = {name: call.axes(op.operands[name]).first_token_axis for name in call.operands}
     result_places = [call.axes(op.results[name]).first_token_axis for name in names]
     if None not in result_places and all(places[name] is not None for name in mapped):
-        folded = list(arrays)
         for i, (name, place) in enumerate(places.items()):
-            if place is not None:
-                shared = name in op.broadcast and name not in mapped
-                x = arrays[i][None] if shared else in_front(arrays[i], dims[i])
-                folded[i] = jnp.moveaxis(x, 0, place)
-        return op.primitive.bind(*explicit.unify(call, folded), call=call), result_places
+            if place is None:
+                continue
+            x = arrays[i]
+            if name not in mapped:
+                size, over = (1, None) if name in op.broadcast else (axis_data.size, mesh_axes)
+                x = batching.bdim_at_front(x, None, size, mesh_axis=over)
+            arrays[i] = jnp.moveaxis(x, 0, place)
+        call = _with_mapped_results(call, dict(zip(names, result_places, strict=True)), mesh_axes)
+        return op.primitive.bind(*explicit.vary_alike(arrays), call=call), result_places
 
     # No kernel takes a batch of tables, weights or caches.
     if call.implementation == "native":
-        return _one_by_one(call, arrays, dims), [0] * len(names)
+        loop = partial(_one_by_one, call, dims)
+        return explicit.on_own_examples(loop, mesh_axes, arrays, dims), [0] * len(names)
     if op.no_derivative:
         arrays = [derivatives.refusal_p.bind(array, call=call) for array in arrays]
     results = jax.vmap(partial(explicit.reference, call), in_axes=tuple(dims))(*arrays)
     return results, [0] * len(names)
 
 
-def _one_by_one(call: Invocation, arrays: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
+def _with_mapped_results(call: Invocation, places: dict[str, Any], mesh_axes: Any) -> Invocation:
+    if call.result_specs is None:
+        return call
+    specs = tuple(
+        (name, explicit.with_mapped_axis(spec, places[name], mesh_axes))
+        for name, spec in call.result_specs
+    )
+    return dataclasses.replace(call, result_specs=specs)
+
+
+def _one_by_one(call: Invocation, dims: Sequence[int | None], *arrays: Any) -> list[Any]:
     def run(examples: dict[int, Any]) -> list[Any]:
         operands = [examples.get(i, array) for i, array in enumerate(arrays)]
-        return call.op.primitive.bind(*explicit.unify(call, operands), call=call)
+        return call.op.primitive.bind(*explicit.vary_alike(operands), call=call)
 
     return jax.lax.map(run, {i: arrays[i] for i, dim in enumerate(dims) if dim is not None})

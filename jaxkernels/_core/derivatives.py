@@ -5,7 +5,7 @@ the backward op's reference; transposed, it is the backward op's kernel. All els
 derivatives included, differentiates a reference.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -19,8 +19,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jaxkernels._core.dispatch import dispatch
 from jaxkernels._core.invocation import Invocation
 from jaxkernels._core.sharding import explicit
-
-ListFunction = Callable[..., list[Any]]
+from jaxkernels._core.sharding.explicit import ListFunction
 
 
 def _is_zero(tangent: Any) -> bool:
@@ -84,7 +83,8 @@ def jvp(
         values = zip([*call.operands, *outcomes], [*primals, *results], strict=True)
         saved = {n: v for n, v in values if n in backward.op.operands and n not in unneeded}
         outputs = tuple((names[i], totals[i].aval) for i in smooth)
-        linear = _Linearized(call, tuple(saved), tuple(covered), outputs)
+        inputs = tuple((name, jax.typeof(arguments[name]).sharding.spec) for name in covered)
+        linear = _Linearized(call, tuple(saved), inputs, outputs)
         parts = tangent_p.bind(*saved.values(), *covered.values(), linear=linear)
         for i, part in zip(smooth, parts, strict=True):
             totals[i] = part
@@ -93,8 +93,8 @@ def jvp(
             _zero_tangent(primal) if name in covered else tangent
             for name, primal, tangent in zip(call.operands, primals, tangents, strict=True)
         ]
-        local = partial(call.reference, **op.tangent_options)
-        parts = _push_forward(partial(explicit.on_shards, call, local), primals, others)
+        reference = partial(explicit.reference, call, **op.tangent_options)
+        parts = _push_forward(reference, primals, others)
         for i in smooth:
             totals[i] = ad.add_tangents(totals[i], parts[i])
     return results, totals
@@ -117,8 +117,12 @@ class _Linearized:
 
     call: Invocation
     saved: tuple[str, ...]
-    wrt: tuple[str, ...]
+    inputs: tuple[tuple[str, jax.P], ...]
     outputs: tuple[tuple[str, ShapedArray], ...]
+
+    @property
+    def wrt(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.inputs)
 
     def pull_back(
         self, saved: Sequence[Any], cotangents: Sequence[Any], implementation: Any
@@ -131,10 +135,15 @@ class _Linearized:
         for (name, _), cotangent in zip(self.outputs, cotangents, strict=True):
             if not (_is_zero(cotangent) and f"{name}_grad" in backward.optional):
                 arguments[f"{name}_grad"] = ad.instantiate_zeros(cotangent)
-        packed = dispatch(backward.op, arguments, implementation)
+        # A gradient is sharded as its operand is. That of a `reduced` one is `unreduced`.
+        wanted = [(backward.gradients[name], spec.to_ct_spec()) for name, spec in self.inputs]
+        # With Auto axes, XLA's partitioner completes every sum.
+        mesh = explicit.mesh_of([*saved, *(aval for _, aval in self.outputs)])
+        specs = {n: jax.P(*spec.partitions) if mesh.auto_axes else spec for n, spec in wanted}
+        packed = dispatch(backward.op, arguments, implementation, tuple(specs.items()))
         results = packed if len(backward.op.results) > 1 else [packed]
         named = dict(zip(backward.op.results, results, strict=True))
-        return [named[backward.gradients[name]] for name in self.wrt]
+        return [explicit.reshard(named[name], mesh, spec) for name, spec in wanted]
 
     def evaluate(self, *arrays: Any) -> list[Any]:
         saved, tangents = arrays[: len(self.saved)], arrays[len(self.saved) :]
@@ -167,7 +176,9 @@ def _tangent_batch(
 ) -> Any:
     if all(dim is None for dim in dims):
         return tangent_p.bind(*arrays, linear=linear), [None] * len(linear.outputs)
-    return jax.vmap(linear.evaluate, in_axes=tuple(dims))(*arrays), [0] * len(linear.outputs)
+    arrays = explicit.mapped_axis_first(axis_data.explicit_mesh_axis, arrays, dims)
+    in_axes = tuple(None if dim is None else 0 for dim in dims)
+    return jax.vmap(linear.evaluate, in_axes)(*arrays), [0] * len(linear.outputs)
 
 
 tangent_p = Primitive("jaxkernels_tangent")

@@ -51,6 +51,13 @@ def renumber_labels(labels: Any) -> Any:
 
 
 def ranks(labels: jax.Array) -> jax.Array:
-    """For each label, how many in its row are smaller."""
-    rank_row = jnp.vectorize(lambda row: jnp.searchsorted(jnp.sort(row), row), signature="(n)->(n)")
-    return rank_row(jnp.atleast_1d(labels)).reshape(labels.shape).astype(jnp.int32)
+    """For each label, how many distinct ones in its row are smaller."""
+    # Sorts alone, since a gather or a scatter would need to be told the result's sharding.
+    rows = jnp.atleast_1d(labels)
+    places = jnp.zeros_like(rows, jnp.int32) + jax.lax.broadcasted_iota(
+        jnp.int32, rows.shape, rows.ndim - 1
+    )
+    ordered, places = jax.lax.sort((rows, places))
+    steps = jnp.concatenate([ordered[..., :1], ordered[..., :-1]], -1) != ordered
+    counts = jnp.cumsum(steps, -1, jnp.int32)
+    return jax.lax.sort((places, counts))[1].reshape(labels.shape)

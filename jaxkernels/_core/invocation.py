@@ -11,6 +11,8 @@ import jax
 from jaxkernels._core.description import OPS, Description
 from jaxkernels._core.signature import Axes, AxesRule, Implementation, Shaped, Signature
 
+ResultSpecs = tuple[tuple[str, jax.P], ...] | None
+
 
 @contextlib.contextmanager
 def usual_promotion() -> Iterator[None]:
@@ -27,6 +29,8 @@ class Invocation:
     operands: tuple[str, ...]
     options: tuple[tuple[str, Any], ...]
     implementation: Implementation
+    # The Explicit shardings that results must have. Without them, they follow from the operands'.
+    result_specs: ResultSpecs = None
 
     @staticmethod
     def split(
@@ -88,7 +92,7 @@ class Invocation:
         )
 
     def to_json(self) -> str:
-        return json.dumps(dataclasses.astuple(self))
+        return json.dumps((self.op_name, self.operands, self.options, self.implementation))
 
     @staticmethod
     def from_json(text: str) -> "Invocation":

@@ -1,24 +1,24 @@
 """Dense attention's results and gradients against float64, on problems drawn from seeds.
 
-`--hypothesis-profile=deep` takes five times as many. A failure prints its problem.
+`make test-deep` takes five times as many. A failure prints its problem.
 """
 
 import jax
 import numpy as np
 import pytest
-from hypothesis import settings
 
+from tests import support
 from tests.support import assert_same_bits, normal
 from tests.support.dense_attention import Problem, only_on_a_gpu
 
-# Seeds take these in turn, so that the first 24 have each pair of head sizes in each type. Those
+# Seeds take these in turn, so that any 24 in a row have each pair of head sizes in each type. Those
 # that are None are drawn.
 DTYPES = ("bfloat16", "float16", "float32")
 DIMS = ((64, 64), (128, 128), (192, 128), (256, 256), (192, 192), None, None, (264, 272))
 OTHER_DIMS = (20, 32, 33, 40, 64, 65, 80, 96, 128, 130, 200, 256)
 LENGTHS = (1, 2, 17, 47, 63, 64, 65, 100, 127, 128, 129, 191, 193, 255, 256, 257, 300, 385, 400)
 HEADS = ((1, 1), (2, 2), (2, 1), (3, 1), (4, 1), (4, 2), (6, 2), (7, 1), (8, 1))
-SEEDS = range(8 * settings().max_examples)
+SEEDS = range(8 * support.SEEDS.start, 8 * support.SEEDS.stop)
 # Of pairs times head sizes in a problem, which the emulator's time follows.
 MOST_WORK = 6e7
 

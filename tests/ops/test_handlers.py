@@ -13,10 +13,8 @@ from unittest import mock
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from tests.support import odd_shapes
+from tests.support import SEEDS, odd_shapes
 
 # Buffers with an axis that nothing else in the call determines, or that may have room to spare.
 ELASTIC = r".* (table|block_tables|(extra_)?(cache|indices)|scratch|partials|logits|mask)|argmax x"
@@ -156,11 +154,10 @@ def accepted_mistakes(call):
     return [d for d, must, e in zip(descriptions, must_fail, errors, strict=True) if must and not e]
 
 
+@pytest.mark.parametrize("seed", [0, *SEEDS[3::3]])
 @pytest.mark.parametrize("draw", odd_shapes.DRAWS, ids=lambda draw: draw.__name__)
-@settings(max_examples=settings().max_examples // 3)
-@given(data=st.data())
-def test_an_inconsistent_call_is_an_error(draw, data):
-    for call in record(draw, odd_shapes.Draw(data)):
+def test_an_inconsistent_call_is_an_error(draw, seed):
+    for call in record(draw, odd_shapes.Draw(draw, seed)):
         accepted = accepted_mistakes(call)
         assert not accepted, f"{call.target} accepts {accepted}"
 

@@ -5,19 +5,23 @@ import functools
 import jax
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from tests.support import assert_same_bits, f64
+from tests.support import WILD_INTEGERS, assert_same_bits, f64, spoil
 from tests.support.cases import all_cases
 
-WILD = {
-    np.dtype("int32"): st.integers(-3, 40) | st.sampled_from([-(2**31), 2**31 - 1, 2**30, 2**16]),
-    np.dtype("float32"): st.sampled_from([np.nan, np.inf, -np.inf, 3e38, -3e38, 1e-45, 0.0]),
-    np.dtype("uint8"): st.integers(0, 255),
-}
-every_case = pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
-seeded = settings(max_examples=25)  # These share one compilation.
+# No table or cache of a case has more than 15 entries, so these cross the ends of each.
+INDICES = sorted({*range(-2, 17), *WILD_INTEGERS})
+
+
+def clean_arguments(case):
+    return case.arguments(np.random.default_rng(0), 4)
+
+
+def cases_with(dtype):
+    def has(case):
+        return any(leaf.dtype == dtype for leaf in jax.tree.leaves(clean_arguments(case)))
+
+    return pytest.mark.parametrize("case", [*filter(has, all_cases())], ids=lambda c: c.name)
 
 
 @functools.cache
@@ -25,43 +29,52 @@ def jitted(function, implementation):
     return jax.jit(functools.partial(function, implementation=implementation))
 
 
-def spoiled(case, data, dtypes):
-    """The case's arguments, with a few elements of each array of these types replaced."""
-
-    def spoil(leaf):
-        if leaf.dtype not in dtypes:
-            return leaf
-        leaf = np.array(leaf)
-        changes = st.dictionaries(st.integers(0, leaf.size - 1), WILD[leaf.dtype], max_size=3)
-        for place, value in data.draw(changes).items():
-            if value not in leaf:  # Which of two writes to one slot wins is unspecified.
-                leaf.flat[place] = value
-        return leaf
-
-    return jax.tree.map(spoil, case.arguments(np.random.default_rng(0), 4))
+def with_one_replaced(args, dtype, values, rng):
+    """For each array of this type and each value, the arguments with that value put somewhere."""
+    leaves, tree = jax.tree.flatten(args)
+    for i, leaf in enumerate(leaves):
+        # No value twice, since which of two writes to one slot wins is unspecified.
+        for value in [v for v in values if v not in leaf] if leaf.dtype == dtype else ():
+            changed = np.array(leaf)
+            changed.flat[place := rng.integers(leaf.size)] = value
+            spoiled = tree.unflatten([*leaves[:i], changed, *leaves[i + 1 :]])
+            yield f"{value} at {place} of array {i}", spoiled
 
 
-@every_case
-@seeded
-@given(data=st.data())
-def test_bad_indices_give_nan_where_the_reference_does(case, data):
-    args = spoiled(case, data, [np.dtype("int32")])
-    native, reference = (jitted(case.function, how)(*args) for how in ("native", "reference"))
-    for ours, theirs in zip(jax.tree.leaves(native), jax.tree.leaves(reference), strict=True):
-        np.testing.assert_array_equal(np.isnan(f64(ours)), np.isnan(f64(theirs)))
+def flat_results(case, implementation, args):
+    results = jitted(case.function, implementation)(*args)
+    return np.concatenate([f64(leaf).ravel() for leaf in jax.tree.leaves(results)])
 
 
-@every_case
-@seeded
-@given(data=st.data())
-def test_no_value_harms_the_arguments_or_a_later_call(case, data):
-    run, clean = jitted(case.function, "native"), spoiled(case, data, [])
-    expected, args = jax.block_until_ready(run(*clean)), spoiled(case, data, list(WILD))
-    on_device = jax.tree.map(jax.numpy.copy, args)
-    jax.block_until_ready(run(*on_device))
+def check_against_reference(case, dtype, values, rng):
+    args, effects = clean_arguments(case), 0
+    clean = flat_results(case, "reference", args)
+    for change, spoiled in with_one_replaced(args, dtype, values, rng):
+        ours, theirs = (flat_results(case, how, spoiled) for how in ("native", "reference"))
+        # Values too, since a write that should have been dropped leaves no NaN.
+        error = 10 * case.tolerance * np.abs(clean).max()
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=error, err_msg=change)
+        effects += not np.array_equal(theirs, clean)
+    assert effects, "nothing that was put in reached a result"
 
-    def arrays(tree):  # A random key has no bytes to compare.
-        return [leaf for leaf in jax.tree.leaves(tree) if leaf.dtype in list(WILD)]
 
-    assert_same_bits(arrays(on_device), arrays(args))
-    assert_same_bits(run(*clean), expected)
+@cases_with(np.int32)
+def test_a_bad_index_gives_what_the_reference_does(case, rng):
+    check_against_reference(case, np.int32, INDICES, rng)
+
+
+@cases_with(np.float32)
+def test_a_nan_reaches_what_it_does_in_the_reference(case, rng):
+    check_against_reference(case, np.float32, [np.nan] * 4, rng)
+
+
+@pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
+def test_no_value_harms_the_arguments_or_a_later_call(case, rng):
+    run, clean = jitted(case.function, "native"), clean_arguments(case)
+    expected = jax.block_until_ready(run(*clean))
+    for _ in range(12):
+        args = spoil(rng, clean)
+        on_device = jax.tree.map(jax.numpy.copy, args)
+        jax.block_until_ready(run(*on_device))
+        assert_same_bits(on_device, args)
+        assert_same_bits(run(*clean), expected)

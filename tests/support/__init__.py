@@ -1,6 +1,7 @@
 """What the op tests share."""
 
 import contextlib
+import os
 import re
 from collections import Counter
 
@@ -12,10 +13,35 @@ import pytest
 # The relative L2 error against float64 that each output row may have.
 TOLERANCE = {"float32": 2e-5, "float16": 8e-4, "bfloat16": 6e-3}
 every_dtype = pytest.mark.parametrize("dtype", list(TOLERANCE))
+# Tests of random shapes draw from these. A new shape costs a compilation, so a run takes few, and
+# the Makefile gives each kind of run its own.
+_FIRST_SEED = int(os.environ.get("JAXKERNELS_FIRST_SEED", 0))
+SEEDS = range(_FIRST_SEED, _FIRST_SEED + int(os.environ.get("JAXKERNELS_SEEDS", 3)))
+WILD_INTEGERS = [-(2**31), -2, -1, 0, 1, 7, 100, 2**16, 2**30, 2**31 - 1]
+WILD_FLOATS = [np.nan, np.inf, -np.inf, 3e38, -3e38, 1e-45, 0.0]
 
 
 def normal(rng, shape, dtype="float32"):
     return rng.standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
+
+
+def spoil(rng, tree):
+    """A copy in which some arrays, at least one, have about a tenth of their elements wild."""
+
+    def spoiled(leaf):
+        if leaf.dtype.kind == "u":
+            wild = rng.integers(0, 256, leaf.shape)
+        else:
+            wild = rng.choice(WILD_INTEGERS if leaf.dtype == np.int32 else WILD_FLOATS, leaf.shape)
+        with np.errstate(all="ignore"):
+            wild = np.asarray(wild).astype(leaf.dtype)
+        draws = rng.random(leaf.shape)
+        return np.where(draws <= max(0.1, np.min(draws)), wild, leaf)
+
+    leaves, structure = jax.tree.flatten(tree)
+    draws = rng.random(len(leaves))
+    pairs = zip(leaves, draws <= max(0.6, draws.min()), strict=True)
+    return structure.unflatten([spoiled(np.asarray(x)) if chosen else x for x, chosen in pairs])
 
 
 def f64(array):

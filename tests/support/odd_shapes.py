@@ -4,12 +4,12 @@ Each takes a `Draw`, and gives a function of (*arguments, implementation=) and i
 """
 
 import math
+import zlib
 from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import strategies as st
 
 import jaxkernels as jk
 from jaxkernels.arrays.block_formats import FORMATS
@@ -17,8 +17,8 @@ from tests.support import TOLERANCE, normal
 from tests.support.attention_oracle import random_dsv4_cache, to_layout
 from tests.support.cases.linear import host_tensor
 
-# Around the widths of vectors, warps and tiles. Hypothesis starts with the first of every choice,
-# so that is the one with the most operands and options.
+# Around the widths of vectors, warps and tiles. Seed 0 takes the first of every choice, so that is
+# the one with the most operands and options.
 SIZES = (33, 1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 63, 64, 65, 72, 127, 128, 129, 200, 257)
 WIDTHS = (*SIZES, 1023, 1025, 4097, 8200)
 VOCABULARIES = (70001, *WIDTHS, 16385, 32769)
@@ -26,16 +26,16 @@ HEAD_SIZES = (34, 2, 3, 6, 9, 16, 18, 32, 40, 62, 64, 65, 80, 96, 128, 130, 192,
 
 
 class Draw:
-    def __init__(self, data):
-        self.data = data
-        self.rng = np.random.default_rng(self.integer(0, 2**16))
+    def __init__(self, draw, seed):
+        self.seed = seed
+        self.rng = np.random.default_rng([seed, zlib.crc32(draw.__name__.encode())])
         self.dtype = self.one_of(*TOLERANCE)
 
     def one_of(self, *values):
-        return self.data.draw(st.sampled_from(values))
+        return values[self.integer(0, len(values) - 1)]
 
     def integer(self, low, high):
-        return self.data.draw(st.integers(low, high))
+        return int(self.rng.integers(low, high + 1)) if self.seed else low
 
     def flag(self):
         return self.one_of(False, True)

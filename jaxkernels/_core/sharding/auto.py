@@ -18,7 +18,7 @@ from jax.interpreters import mlir
 from jaxkernels._core import jax_internals
 from jaxkernels._core.backends import TARGET_PREFIX
 from jaxkernels._core.invocation import Invocation
-from jaxkernels._core.sharding import explicit, splits
+from jaxkernels._core.sharding import auto_splits, explicit
 from jaxkernels._core.signature import Layout, Signature
 
 TARGET = TARGET_PREFIX + "partitioned"
@@ -112,7 +112,7 @@ def _single_device_module(function: Callable[..., Any], shapes: Any, platform: s
 
 def _plan(
     shapes: Sequence[Any], shardings: Sequence[Any], config: bytes, result_sharding: Any = None
-) -> tuple[str, Invocation, Signature, splits.Plan]:
+) -> tuple[str, Invocation, Signature, auto_splits.Plan]:
     platform, _, description = config.decode().partition(" ")
     call = Invocation.from_json(description)
     signature = call.signature(
@@ -121,10 +121,10 @@ def _plan(
     known = list(zip(signature.operands, shardings, strict=True))
     if result_sharding is not None:
         known += zip(signature.results, result_sharding.tuple_elements(), strict=False)
-    return platform, call, signature, splits.Plan.following(signature, known)
+    return platform, call, signature, auto_splits.Plan.following(signature, known)
 
 
-def _result_sharding(signature: Signature, plan: splits.Plan, shape: Any) -> Any:
+def _result_sharding(signature: Signature, plan: auto_splits.Plan, shape: Any) -> Any:
     shardings = [plan.sharding(layout) for layout in signature.results]
     if shape.is_tuple():
         return jax_internals.HloSharding.tuple_sharding(shape, shardings)

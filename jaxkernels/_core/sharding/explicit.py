@@ -1,6 +1,9 @@
-"""Shardings that are part of an array's type: Explicit mesh axes, and those of `shard_map`."""
+"""Shardings that are part of an array's type: Explicit mesh axes, and those of `shard_map`.
 
-import math
+Inside a `vmap`, types hide the mesh axes that split the mapped axis. So an op takes its operands as
+they are, and moves them only when it is lowered, by which time nothing is hidden.
+"""
+
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,93 +12,66 @@ from jax.core import ShapedArray
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxkernels._core.invocation import Invocation
-from jaxkernels._core.signature import Layout, Signature
+from jaxkernels._core.sharding import explicit_splits
+from jaxkernels._core.sharding.explicit_splits import Splits, mesh_axes
 
-# The mesh axes that split each factor.
-Splits = dict[str, tuple[str, ...]]
-
-
-def mesh_of(avals: Sequence[ShapedArray]) -> AbstractMesh:
-    meshes = (aval.sharding.mesh for aval in avals)
-    return next((mesh for mesh in meshes if not mesh.empty), avals[0].sharding.mesh)
+ListFunction = Callable[..., list[Any]]
 
 
-def _mesh_axes(entry: Any) -> tuple[str, ...]:
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
+def mesh_of(arrays: Sequence[Any]) -> AbstractMesh:
+    """The innermost mesh of some arrays or their types. It is empty if none has one."""
+    meshes = (_type_of(array).sharding.mesh for array in arrays)
+    return max(meshes, key=lambda mesh: (not mesh.empty, len(mesh.manual_axes)))
 
 
-def is_sharded(avals: Sequence[ShapedArray]) -> bool:
-    return any(entry is not None for aval in avals for entry in aval.sharding.spec)
+def _type_of(array: Any) -> ShapedArray:
+    return array if isinstance(array, ShapedArray) else jax.typeof(array)
 
 
-def _splits(call: Invocation, signature: Signature, avals: Sequence[ShapedArray]) -> Splits:
-    mesh = mesh_of(avals)
-    splits: Splits = {}
-    for layout, aval in zip(signature.operands, avals, strict=True):
-        for axis, (factor, entry) in enumerate(
-            zip(layout.factors, aval.sharding.spec, strict=True)
-        ):
-            names = _mesh_axes(entry)
-            ways = math.prod(mesh.shape[name] for name in names)
-            where = f"{call.op_name}: axis {axis} of {layout.name} is sharded over {names}"
-            if not names or (factor is None and ways == 1):
-                continue
-            if factor is None:
-                raise ValueError(f"{where}, but must be whole on each device; reshard it")
-            if signature.sizes[factor] % ways:
-                raise ValueError(
-                    f"{where}, {ways} ways, but has {signature.sizes[factor]} parts that can be"
-                    " split (KV heads, blocks or `shards`)"
-                )
-            if splits.setdefault(factor, names) != names:
-                raise ValueError(f"{where}, but another operand's is over {splits[factor]}")
-    for layout in signature.operands + signature.results:
-        used = [name for f in layout.factors + layout.summed if f for name in splits.get(f, ())]
-        if len(used) != len(set(used)):
-            raise ValueError(
-                f"{call.op_name}: the operands' shardings would split {layout.name} twice over one"
-                f" mesh axis ({splits}); reshard one of them"
-            )
-    return splits
+def _spec_of(array: Any) -> PartitionSpec:
+    return _type_of(array).sharding.spec
 
 
-def _spec(layout: Layout, splits: Splits) -> PartitionSpec:
-    return PartitionSpec(*(splits.get(factor) if factor else None for factor in layout.factors))
+def _splits(call: Invocation, arrays: Sequence[Any]) -> Splits:
+    specs = list(map(_spec_of, arrays))
+    if all(entry is None for spec in specs for entry in spec.partitions):
+        return {}
+    return explicit_splits.choose(call, call.signature(arrays), mesh_of(arrays), specs)
 
 
-def unify(call: Invocation, arrays: Sequence[Any]) -> list[Any]:
-    """Gives operands matching types. This moves no data; its transpose sums gradients."""
-    avals = [jax.typeof(array) for array in arrays]
-    arrays = list(arrays)
-    if is_sharded(avals):
-        signature = call.signature(avals)
-        splits = _splits(call, signature, avals)
-        for i, layout in enumerate(signature.operands):
-            arrays[i] = reshard_like(
-                arrays[i], NamedSharding(mesh_of(avals), _spec(layout, splits))
-            )
-    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in avals))
-    for i, aval in enumerate(avals):
-        if missing := varying - aval.manual_axis_type.varying:
-            arrays[i] = jax.lax.pcast(arrays[i], tuple(sorted(missing)), to="varying")
-    return arrays
+def _result_specs(call: Invocation, arrays: Sequence[Any]) -> list[PartitionSpec]:
+    specs = {name: PartitionSpec(*[None] * r.ndim) for name, r in call.results(arrays).items()}
+    if splits := _splits(call, arrays):
+        layouts = call.signature(arrays).results
+        specs = {layout.name: explicit_splits.spec(layout, splits) for layout in layouts}
+    given = dict(call.result_specs or ()) if mesh_of(arrays).explicit_axes else {}
+    return [given.get(name, spec) for name, spec in specs.items()]
 
 
-def reshard_like(array: Any, sharding: NamedSharding) -> Any:
-    if jax.typeof(array).sharding.spec == sharding.spec:
+def reshard(array: Any, mesh: AbstractMesh, spec: PartitionSpec) -> Any:
+    if _spec_of(array) == spec or not mesh.explicit_axes:
         return array
-    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
-        return jax.sharding.reshard(array, sharding.spec)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.reshard(array, spec)
+
+
+def _plain(array: Any, mesh: AbstractMesh) -> Any:
+    """The array, neither reduced nor unreduced."""
+    return reshard(array, mesh, PartitionSpec(*_spec_of(array).partitions))
+
+
+def vary_alike(arrays: Sequence[Any]) -> list[Any]:
+    """In a `shard_map`, gives operands matching types. Its transpose sums gradients."""
+    own = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    missing = [tuple(sorted(frozenset().union(*own) - axes)) for axes in own]
+    return [
+        jax.lax.pcast(array, axes, to="varying") if axes else array
+        for array, axes in zip(arrays, missing, strict=True)
+    ]
 
 
 def result_avals(*avals: ShapedArray, call: Invocation) -> list[ShapedArray]:
     """The abstract evaluation of every op."""
-    results = call.results(avals).values()
-    specs = [PartitionSpec()] * len(results)
-    if is_sharded(avals):
-        signature = call.signature(avals)
-        splits = _splits(call, signature, avals)
-        specs = [_spec(layout, splits) for layout in signature.results]
     return [
         avals[0].update(
             shape=result.shape,
@@ -103,37 +79,96 @@ def result_avals(*avals: ShapedArray, call: Invocation) -> list[ShapedArray]:
             weak_type=False,
             sharding=NamedSharding(mesh_of(avals), spec),
         )
-        for result, spec in zip(results, specs, strict=True)
+        for result, spec in zip(
+            call.results(avals).values(), _result_specs(call, avals), strict=True
+        )
     ]
 
 
-def on_shards(call: Invocation, local: Callable[..., list[Any]], *arrays: Any) -> list[Any]:
-    """Runs `local` on each device's shards, and adds up the results that are partial sums."""
-    avals = [jax.typeof(array) for array in arrays]
-    if not is_sharded(avals):
+def on_shards(call: Invocation, local: ListFunction, *arrays: Any) -> list[Any]:
+    """For lowering: runs `local` on each device's shards, and adds up the partial sums."""
+    mesh = mesh_of(arrays)
+    if not mesh.explicit_axes:
         return local(*arrays)
-    mesh, signature = mesh_of(avals), call.signature(avals)
-    splits = _splits(call, signature, avals)
+    signature, splits = call.signature(arrays), _splits(call, arrays)
+    wanted = _result_specs(call, arrays)
+    in_specs = tuple(explicit_splits.spec(layout, splits) for layout in signature.operands)
+    sums, out_specs = [], []
+    for layout, spec in zip(signature.results, wanted, strict=True):
+        over = [name for factor in layout.summed for name in splits.get(factor, ())]
+        # The gradient of a `reduced` operand stays a partial sum.
+        unsummed = spec.unreduced & set(over) if mesh.are_all_axes_explicit else frozenset()
+        sums.append(tuple(name for name in over if name not in unsummed))
+        out_specs.append(explicit_splits.spec(layout, splits).update(unreduced=unsummed))
 
     def body(*shards: Any) -> list[Any]:
-        results = local(*shards)
-        for i, layout in enumerate(signature.results):
-            if over := tuple(name for factor in layout.summed for name in splits.get(factor, ())):
-                results[i] = jax.lax.psum(results[i], over)
-        return results
+        pairs = zip(local(*shards), sums, strict=True)
+        return [jax.lax.psum(result, over) if over else result for result, over in pairs]
 
-    in_specs = tuple(_spec(layout, splits) for layout in signature.operands)
-    # No axis names means all of them, less any that an enclosing vmap is mapped over.
+    operands = [reshard(array, mesh, spec) for array, spec in zip(arrays, in_specs, strict=True)]
+    if splits:
+        names = frozenset(mesh.explicit_axes)
+        with jax.sharding.use_abstract_mesh(mesh):
+            results = jax.shard_map(
+                body, in_specs=in_specs, out_specs=out_specs, axis_names=names, check_vma=False
+            )(*operands)
+    else:
+        results = local(*operands)
+    return [reshard(result, mesh, spec) for result, spec in zip(results, wanted, strict=True)]
+
+
+def reference(call: Invocation, *arrays: Any, **options: Any) -> list[Any]:
+    """The op's reference. XLA shards its inside, so it need not name the sharding of a gather."""
+    mesh = mesh_of(arrays)
+    if not mesh.explicit_axes:
+        return call.reference(*arrays, **options)
+    wanted = _result_specs(call, arrays)
+    with jax.sharding.use_abstract_mesh(mesh):
+        results = jax.sharding.auto_axes(
+            lambda *arrays: call.reference(*arrays, **options),
+            axes=mesh.explicit_axes,
+            out_sharding=[PartitionSpec(*spec.partitions) for spec in wanted],
+        )(*(_plain(array, mesh) for array in arrays))
+    return [reshard(result, mesh, spec) for result, spec in zip(results, wanted, strict=True)]
+
+
+def with_mapped_axis(spec: PartitionSpec, place: int, names: Any) -> PartitionSpec:
+    entries = spec.partitions
+    return spec.update(partitions=(*entries[:place], names, *entries[place:]))
+
+
+def mapped_axis_first(names: Any, arrays: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
+    """In a `vmap` rule: moves each mapped axis to the front, split over the mesh axes `names`."""
+
+    def moved(array: Any, dim: int) -> Any:
+        array = jax.numpy.moveaxis(array, dim, 0)
+        spec = _spec_of(array)
+        first = spec.update(partitions=(names, *spec.partitions[1:]))
+        return reshard(array, mesh_of(arrays), first) if names else array
+
+    return [x if dim is None else moved(x, dim) for x, dim in zip(arrays, dims, strict=True)]
+
+
+def on_own_examples(
+    function: ListFunction, names: Any, arrays: Sequence[Any], dims: Sequence[int | None]
+) -> list[Any]:
+    """`function(*arrays)`, on the part of the leading, mapped axis that each device holds."""
+    mesh = mesh_of(arrays)
+    if not names or not mesh.explicit_axes:
+        return function(*arrays)
+
+    def whole(array: Any) -> Any:
+        entries = map(mesh_axes, _spec_of(array).partitions)
+        spec = (tuple(name for name in entry if name not in names) for entry in entries)
+        return reshard(array, mesh, PartitionSpec(*spec))
+
+    pairs = list(zip(arrays, dims, strict=True))
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(
-            body,
-            in_specs=in_specs,
-            out_specs=[_spec(layout, splits) for layout in signature.results],
-            axis_names=frozenset(() if mesh.are_all_axes_explicit else mesh.explicit_axes),
-            check_vma=False,
-        )(*(reshard_like(x, NamedSharding(mesh, s)) for x, s in zip(arrays, in_specs, strict=True)))
-
-
-def reference(call: Invocation, *arrays: Any) -> list[Any]:
-    """The op's reference. On shards, so that it need not name the sharding of each gather."""
-    return on_shards(call, call.reference, *arrays)
+            function,
+            in_specs=tuple(
+                PartitionSpec() if d is None else PartitionSpec(names) for _, d in pairs
+            ),
+            out_specs=PartitionSpec(names),
+            axis_names=frozenset(names),
+        )(*(whole(x) if dim is None else _plain(x, mesh) for x, dim in pairs))

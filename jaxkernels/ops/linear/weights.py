@@ -47,7 +47,8 @@ def may_be_split(array: jax.Array, axis: int) -> bool:
     """Whether devices split this axis, or a mesh with Auto axes leaves XLA free to."""
     sharding = jax.typeof(array).sharding
     mesh = sharding.mesh
-    return sharding.spec[axis] is not None or any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+    is_split = sharding.spec.partitions[axis] is not None
+    return is_split or any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
 def weight_may_be_split(axis: int, weight: Any, codes: Any, qtype: str | None, **_: Any) -> bool:
