@@ -1,1 +1,1 @@
-"""Benchmarks: `python -m bench --help`. Each module here but the harness lists `rows()`."""
+"""Benchmarks: `python -m bench --help`. A module that measures something lists its `rows()`."""

@@ -26,7 +26,7 @@ from flax import nnx
 
 import jaxkernels as jk
 from bench import model, scaling, timing
-from bench.harness import SelfTimedRow, size_of, verdict
+from bench.harness import SelfTimedRow, size_of, unprepared, verdict
 from bench.scaling import repeated
 
 SHARE = 0.7  # of its ceiling's gain, which a large op should reach
@@ -217,4 +217,4 @@ def measure(name: str) -> Speedup:
 def rows() -> Iterator[SelfTimedRow]:
     if not timing.on_gpu() and hasattr(os, "sched_setaffinity"):
         for name in (*OPS, *(_model_name(qtype, phase) for qtype in QTYPES for phase in PHASES)):
-            yield SelfTimedRow(f"cores: {name}", partial(measure, name))
+            yield SelfTimedRow(f"cores: {name}", unprepared(measure, name))

@@ -6,32 +6,41 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxkernels as jk
-from bench.harness import Row, Target, faster_than, micros, normal, of_copy, relative_error, size_of
+from bench.harness import Row, Target, faster_than, micros, normal, of_copy, relative_error
 from bench.timing import on_gpu
-from jaxkernels.arrays.block_formats import FORMATS
 
+QTYPES = jk.QuantizedTensor.QTYPES
 TUNED = ("Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")
 # Minimums, in steps, that centre the weights as real ones are. With a large mean, the rounding of x
 # adds up alike in every result, and a single token can fail the check.
 CENTRING = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
 
 
+def weight_bytes(qtype: str, count: int) -> int:
+    kind = gguf.GGMLQuantizationType["BF16" if qtype == "bfloat16" else qtype]
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    return count // block * size
+
+
 def random_weight(qtype: str, rows: int, width: int) -> jk.QuantizedTensor:
     """Random bytes, but for the start of each header, which keeps the scales small."""
-    fmt = FORMATS[qtype]
-    codes, high_bits, scales = (
-        jax.random.bits(jax.random.key(size), (rows, width // fmt.block_size, size), jnp.uint8)
-        for size in fmt.plane_bytes
+    planes = jax.eval_shape(
+        partial(jk.QuantizedTensor.from_ggml, qtype=qtype, shape=(rows, width)),
+        jax.ShapeDtypeStruct((rows, weight_bytes(qtype, width)), jnp.uint8),
+    )
+    weight = jax.tree.map(
+        lambda plane: jax.random.bits(jax.random.key(plane.shape[-1]), plane.shape, jnp.uint8),
+        planes,
     )
     header = (np.float16([1, CENTRING.get(qtype, 1)]) * 2**-12).view(np.uint8)
-    start = np.uint8([120]) if qtype == "MXFP4" else header[: scales.shape[-1]]
-    scales = scales.at[..., : start.size].set(start)
-    return jk.QuantizedTensor(codes, high_bits if fmt.high else None, scales, qtype)
+    start = np.uint8([120]) if qtype == "MXFP4" else header[: weight.scales.shape[-1]]
+    return dataclasses.replace(weight, scales=weight.scales.at[..., : start.size].set(start))
 
 
 def arguments(qtype: str, tokens: int, rows: int, width: int, copies: int) -> list[Any]:
@@ -59,10 +68,10 @@ def row(
     qtype: str, tokens: int, rows: int, width: int, target: Target | None = None, copies: int = 1
 ) -> Row:
     make = partial(arguments, qtype, tokens, rows, width, copies)
-    x, weights, _ = jax.eval_shape(make)
+    weights = copies * weight_bytes(qtype, rows * width)
     name = f"linear {tokens}×{width}→{rows} {qtype}" + (f", {copies} weights" * (copies > 1))
-    size = size_of(weights) + copies * (size_of(x) + 2 * tokens * rows)
-    return Row(name, make, ours, {"XLA dense": plain}, target, bytes=size)
+    size = weights + copies * 2 * tokens * (width + rows)
+    return Row(name, make, ours, {"XLA bfloat16": plain}, target, bytes=size)
 
 
 def chain(qtype: str, tokens: int, narrow: int, wide: int, pairs: int) -> Row:
@@ -98,12 +107,12 @@ def fused(qtype: str, tokens: int, rows: int, width: int) -> Row:
 
     base = row(qtype, tokens, rows, width)
     name = f"{base.name} with norm and SwiGLU"
-    return Row(name, make, together, {"three ops": apart}, bytes=base.bytes, tolerance=3e-2)
+    return Row(name, make, together, {"three ops of ours": apart}, bytes=base.bytes, tolerance=3e-2)
 
 
 def gpu_rows() -> Iterator[Row]:
     targets = {"Q8_0": micros(48), "Q4_0": micros(30), "Q4_K": micros(30)}
-    for qtype in ("bfloat16", *FORMATS):
+    for qtype in ("bfloat16", *QTYPES):
         yield row(qtype, 1, 28672, 4096, targets.get(qtype))
     yield fused("bfloat16", 1, 6144, 1024)
     yield fused("bfloat16", 32, 6144, 1024)
@@ -114,12 +123,12 @@ def gpu_rows() -> Iterator[Row]:
         yield row(qtype, 16, 28672, 4096, micros(60) if qtype == "Q8_0" else None)
     for tokens in (64, 128, 256, 1024):
         yield row("Q4_K", tokens, 28672, 4096)
-    for qtype in FORMATS:
-        yield row(qtype, 4096, 28672, 4096, faster_than("XLA dense", 1 / 1.15))
+    for qtype in QTYPES:
+        yield row(qtype, 4096, 28672, 4096, faster_than("XLA bfloat16", 1 / 1.15))
 
 
 def cpu_rows() -> Iterator[Row]:
-    for qtype in ("bfloat16", *FORMATS):
+    for qtype in ("bfloat16", *QTYPES):
         target = of_copy(0.75) if qtype in ("bfloat16", "Q8_0") else None
         yield dataclasses.replace(
             row(qtype, 1, 4096, 4096, target, copies=12), peers={}, error=first_error

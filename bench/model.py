@@ -3,14 +3,17 @@
 llama.cpp is a peer on the CPU if llama-cpp-python is installed.
 """
 
+import copy
 import dataclasses
 import functools
 import importlib.util
+import itertools
 import os
 import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +24,7 @@ from flax import nnx
 
 import jaxkernels as jk
 from bench import plain_decoder, timing
-from bench.harness import Result, SelfTimedRow, Target, faster_than, micros, size_of
+from bench.harness import Peers, Result, SelfTimedRow, Target, faster_than, micros, size_of
 from jaxkernels import models
 from jaxkernels.nnx import Linear, QuantizedWeight
 
@@ -74,6 +77,20 @@ def random_model(config: models.Config, qtype: str = "bf16") -> models.Decoder:
     return model
 
 
+def stand_in(config: models.Config, qtype: str = "bf16") -> models.Decoder:
+    """A model to compile for, in little memory: its weights of one shape are one array of zeros."""
+    small = dataclasses.replace(config, num_layers=1, vocab_size=256)
+    random_model(small, qtype)  # This compiles most of what `filled` runs.
+    zeros, shapes = functools.cache(jnp.zeros), jax.eval_shape(lambda: random_model(config, qtype))
+    return jax.tree.map(lambda leaf: zeros(leaf.shape, leaf.dtype), shapes)
+
+
+def filled(blank: models.Decoder, qtype: str = "bf16") -> models.Decoder:
+    """A stand-in with random weights of its own, which takes the same programs."""
+    weights = jax.tree.leaves(random_model(blank.config, qtype))
+    return jax.tree.unflatten(jax.tree.structure(blank), weights)
+
+
 @functools.partial(jax.jit, static_argnums=1)
 def _quantized(weight: jax.Array, qtype: str) -> QuantizedWeight:
     if qtype != "Q4_K":
@@ -88,32 +105,24 @@ def _quantized(weight: jax.Array, qtype: str) -> QuantizedWeight:
     return QuantizedWeight(jk.QuantizedTensor.from_ggml(blocks, qtype, weight.shape))
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=5)
-def _plain_step(config: Any, weights: Any, table: Any, tokens: Any, start: Any, caches: Any) -> Any:
-    logits, caches = plain_decoder.forward(config, weights, table, tokens, start, caches)
-    return logits, logits.argmax(axis=-1)[:, None], start + tokens.shape[1], caches
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=6)
-def _plain_steps(config: Any, weights: Any, table: Any, forced: Any, *state: Any) -> Any:
-    """A step for each row of `forced`, whose ids, unless negative, replace the newest tokens."""
-
-    def step(state: Any, ids: jax.Array) -> Any:
-        tokens = jnp.where(ids[:, None] < 0, state[0], ids[:, None])
-        logits, *state = _plain_step(config, weights, table, tokens, *state[1:])
-        return tuple(state), logits
-
-    return jax.lax.scan(step, state, forced)
-
-
-def _seconds_a_step(run_steps: Callable[[int], Any]) -> float:
-    run_steps(WARM_UP)
+def seconds_a_step(steps: Iterator[Any]) -> float:
     times = []
-    for _ in range(RUNS):
+    for count in (WARM_UP, *[STEPS_PER_RUN] * RUNS):
         start = time.perf_counter()
-        run_steps(STEPS_PER_RUN)
-        times.append((time.perf_counter() - start) / STEPS_PER_RUN)
-    return statistics.median(times)
+        for _ in range(count):
+            next(steps)
+        times.append((time.perf_counter() - start) / count)
+    return statistics.median(times[1:])
+
+
+def in_flight(call: Callable[[], jax.Array]) -> Iterator[None]:
+    """Yields as each step ends. As in `generate`, a call is queued behind the one that runs."""
+    running = call()
+    while True:
+        queued = call()
+        running.block_until_ready()
+        yield from [None] * STEPS_A_CALL
+        running = queued
 
 
 class Ours:
@@ -123,49 +132,82 @@ class Ours:
     def prefill(self) -> Any:
         return next(self.stream(max_new_tokens=1))
 
-    def decode_seconds(self) -> tuple[float, np.ndarray]:
-        """Also the ids. The stream is longer than is timed, so steps are in flight throughout."""
-        steps, ids = self.stream(max_new_tokens=NEW_TOKENS + 16), []
-        seconds = _seconds_a_step(lambda count: ids.extend(next(steps) for _ in range(count)))
-        return seconds, np.array(ids, np.int32)
+    def decode(self) -> Iterator[Any]:
+        """The stream is longer than is timed, so steps are in flight throughout."""
+        return self.stream(max_new_tokens=NEW_TOKENS + 16)
+
+    def first_ids(self, phase: str, count: int = 16) -> np.ndarray:
+        ids = (
+            list(itertools.islice(self.decode(), count)) if phase == "decode" else [self.prefill()]
+        )
+        return np.array(ids, np.int32)
 
 
 class PlainJax:
-    def __init__(self, model: models.Decoder, prompts: np.ndarray):
-        self.config, self.prompts = model.config, prompts
-        self.dtype = jnp.dtype(jnp.bfloat16 if timing.on_gpu() else jnp.float32)  # the faster
-        weights = plain_decoder.weights_of(model, self.dtype)
-        self.constants = (self.config, weights, model.rope.table[...])
+    """Compiled for a stand-in. `load` gives it weights."""
+
+    def __init__(self, blank: models.Decoder, prompts: np.ndarray, phase: str):
+        self.config, self.prompts, self.dtype = blank.config, prompts, plain_dtype()
+        constants = jax.eval_shape(self._constants_of, blank)
+        self._prefill = timing.compiled(
+            self._prompt, [constants, prompts], tuned=phase == "prefill"
+        )
+        self.free = jax.device_put(np.full((STEPS_A_CALL, len(prompts)), -1, np.int32))
+        if phase == "decode":
+            _, state = self._prefill.out_info
+            self._steps = timing.compiled(self._scan, [constants, state, self.free], donate=1)
+
+    def _constants_of(self, model: models.Decoder) -> Any:
+        return plain_decoder.weights_of(model, self.dtype), model.rope.table[...]
+
+    def _step(self, constants: Any, tokens: Any, start: Any, caches: Any) -> Any:
+        logits, caches = plain_decoder.forward(self.config, *constants, tokens, start, caches)
+        return logits, (logits.argmax(axis=-1)[:, None], start + tokens.shape[1], caches)
+
+    def _prompt(self, constants: Any, prompts: jax.Array) -> Any:
+        batch, length = prompts.shape
+        caches = plain_decoder.empty_caches(self.config, batch, length + 128, self.dtype)
+        return self._step(constants, prompts, jnp.int32(0), caches)
+
+    def _scan(self, constants: Any, state: Any, forced: jax.Array) -> Any:
+        """A step for each row of `forced`, whose ids, unless negative, replace the newest."""
+
+        def step(state: Any, ids: jax.Array) -> Any:
+            tokens = jnp.where(ids[:, None] < 0, state[0], ids[:, None])
+            return self._step(constants, tokens, *state[1:])[::-1]
+
+        return jax.lax.scan(step, state, forced)
+
+    def load(self, model: models.Decoder) -> "PlainJax":
+        loaded = copy.copy(self)
+        loaded.constants = self._constants_of(model)
+        return loaded
 
     def steps(self, forced: Any) -> jax.Array:
-        self.state, logits = _plain_steps(*self.constants, forced, *self.state)
+        self.state, logits = self._steps(self.constants, self.state, forced)
         return logits
 
     def prefill(self) -> jax.Array:
-        batch, length = self.prompts.shape
-        caches = plain_decoder.empty_caches(self.config, batch, length + 128, self.dtype)
-        logits, *self.state = _plain_step(*self.constants, self.prompts, jnp.int32(0), caches)
+        logits, self.state = self._prefill(self.constants, self.prompts)
         return logits.block_until_ready()
+
+    def decode(self) -> Iterator[None]:
+        self.prefill()
+        return in_flight(functools.partial(self.steps, self.free))
 
     def disagreement(self, ids: np.ndarray) -> float:
         """How far our choices rank below the best logit: 0 is the best, and 1 a random guess."""
-        rows = [self.prefill()[None]]
+        rows = [np.asarray(self.prefill())[None]]
         if len(ids) > 1:
             rows += map(self.steps, ids.reshape(-1, STEPS_A_CALL, ids.shape[1]))
         logits = np.concatenate(rows)[: len(ids)].astype(np.float32)
         best, chosen = logits.max(axis=2), np.take_along_axis(logits, ids[..., None], 2)[..., 0]
         return float(np.mean((best - chosen) / (best - logits.mean(axis=2))))
 
-    def decode_seconds(self) -> float:
-        free = jnp.full((STEPS_A_CALL, len(self.prompts)), -1, jnp.int32)
 
-        def run_steps(count: int) -> None:
-            for _ in range(count // STEPS_A_CALL):
-                logits = self.steps(free)
-            logits.block_until_ready()
-
-        self.prefill()
-        return _seconds_a_step(run_steps)
+def plain_dtype() -> np.dtype:
+    """The one in which XLA is faster."""
+    return jnp.dtype(jnp.bfloat16 if timing.on_gpu() else jnp.float32)
 
 
 class LlamaCpp:
@@ -191,9 +233,9 @@ class LlamaCpp:
         self.llama.reset()
         self.llama.eval(self.prompt)
 
-    def decode_seconds(self) -> float:
+    def decode(self) -> Iterator[None]:
         self.prefill()
-        return _seconds_a_step(lambda count: [self.llama.eval([1]) for _ in range(count)])
+        return map(self.llama.eval, itertools.repeat([1]))
 
 
 def _write_gguf(model: models.Decoder, path: Path) -> None:
@@ -235,7 +277,7 @@ def _write_gguf(model: models.Decoder, path: Path) -> None:
     writer.close()
 
 
-def _bytes_read(model: models.Decoder, tokens_in_cache: int) -> int:
+def bytes_read(model: models.Decoder, tokens_in_cache: int) -> int:
     """What one step must read."""
     config = model.config
     head = model.embedding if model.head is None else model.head
@@ -243,35 +285,45 @@ def _bytes_read(model: models.Decoder, tokens_in_cache: int) -> int:
     return size_of(model.layers, head) + cache
 
 
-def measure(
-    name: str, config: models.Config, qtype: str, phase: str, batch: int, context: int
-) -> Result:
-    model = random_model(config, qtype)
+def prepare(
+    name: str, config: models.Config, qtype: str, phase: str, batch: int, context: int, peers: Peers
+) -> Callable[[], Result]:
+    blank = stand_in(config, qtype)
     prompts = np.random.default_rng(0).integers(config.vocab_size, size=(batch, context), dtype="i")
-    ours, plain = Ours(model, prompts), PlainJax(model, prompts)
-    peers: dict[str, Any] = {f"XLA {plain.dtype}": plain}
-    if qtype != "bf16" and not timing.on_gpu() and importlib.util.find_spec("llama_cpp"):
-        peers["llama.cpp"] = LlamaCpp(model, prompts)
+    with ThreadPoolExecutor() as threads:
+        start = functools.partial(threads.submit, blank=blank, prompts=prompts, phase=phase)
+        compiling = peers.each(start, {f"XLA {plain_dtype()}": PlainJax})
+        Ours(blank, prompts).first_ids(phase, 2)
+        compiled = peers.each(Future.result, compiling)
 
-    if phase == "decode":
-        seconds, ids = ours.decode_seconds()
-    else:
-        seconds, ids = timing.wall_seconds(ours.prefill, 3), np.array([ours.prefill()], np.int32)
-    error = plain.disagreement(ids[:16])
-    if not error < 0.1:
-        raise AssertionError(f"{name}: our tokens rank {error:.2g} below plain JAX's best")
-    times = {
-        label: peer.decode_seconds() if phase == "decode" else timing.wall_seconds(peer.prefill, 3)
-        for label, peer in peers.items()
-    }
-    size = _bytes_read(model, batch * context)
-    return Result(name, seconds, times, timing.copy_seconds(size), error, inputs=size)
+    def clock(contender: Any) -> float:
+        if phase == "decode":
+            return seconds_a_step(contender.decode())
+        return timing.wall_seconds(contender.prefill, 3)
+
+    def measure() -> Result:
+        model = filled(blank, qtype)
+        ours, size = Ours(model, prompts), bytes_read(model, batch * context)
+        seconds, ids = clock(ours), ours.first_ids(phase)
+        others = peers.each(lambda plain: plain.load(model), compiled)
+        errors = peers.each(lambda plain: plain.disagreement(ids), others)
+        error = max(errors.values(), default=None)
+        if errors and not error < 0.1:
+            raise AssertionError(f"our tokens rank {error:.2g} below plain JAX's best")
+        if qtype != "bf16" and not timing.on_gpu() and importlib.util.find_spec("llama_cpp"):
+            others |= peers.each(lambda kind: kind(model, prompts), {"llama.cpp": LlamaCpp})
+        tokens = batch if phase == "decode" else batch * context
+        times = peers.each(clock, others)
+        return Result(name, seconds, times, size, error, inputs=size, tokens=tokens)
+
+    return measure
 
 
 def _row(model: str, config: models.Config, *case: Any, target: Target | None) -> SelfTimedRow:
     qtype, phase, batch, context = case
     name = f"{model} {qtype} {phase} {batch}×{context}"
-    return SelfTimedRow(name, functools.partial(measure, name, config, *case), target)
+    gigabytes = 30 if config is QWEN3_8B else 10
+    return SelfTimedRow(name, functools.partial(prepare, name, config, *case), target, gigabytes)
 
 
 def rows() -> Iterator[SelfTimedRow]:

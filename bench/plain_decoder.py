@@ -3,6 +3,7 @@
 Projections are packed, layers unrolled, the cache donated, and on a GPU attention is cuDNN's.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -54,6 +55,14 @@ def empty_caches(config: models.Config, batch: int, length: int, dtype: Any) -> 
     return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.num_layers)]
 
 
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, **masks: Any) -> jax.Array:
+    implementation: Any = "cudnn" if on_gpu() else "xla"
+    causal = "key_value_seq_lengths" not in masks
+    return jax.nn.dot_product_attention(
+        q, k, v, is_causal=causal, implementation=implementation, **masks
+    )
+
+
 def forward(
     config: models.Config,
     weights: dict[str, Any],
@@ -61,8 +70,12 @@ def forward(
     tokens: jax.Array,
     start: Any = 0,
     caches: list[Any] | None = None,
+    attention: Callable[..., jax.Array] = attend,
 ) -> tuple[jax.Array, list[Any]]:
-    """Logits and the new caches. With caches: a whole prompt or one token, and the last logits."""
+    """Logits and the new caches. With caches: a whole prompt or one token, and the last logits.
+
+    `table` has a row for each position, and the tokens take those from `start` on.
+    """
     batch, length = tokens.shape
     heads, kv_heads = config.num_heads, config.num_kv_heads
     cos, sin = jnp.split(jax.lax.dynamic_slice_in_dim(table, start, length)[:, None], 2, axis=-1)
@@ -88,16 +101,14 @@ def forward(
         qkv = qkv.reshape(batch, length, -1, config.head_dim)
         q, k, v = jnp.split(qkv, [heads, heads + kv_heads], axis=2)
         q, k = rotate(q, w.get("q_norm")), rotate(k, w.get("k_norm"))
-        mask: dict[str, Any] = {"is_causal": True}
+        lengths: dict[str, Any] = {}
         if caches is not None:
             filled.append(jax.tree.map(store, caches[index], (k, v)))
             if length == 1:
                 k, v = filled[-1]
                 ones = jnp.ones(batch, jnp.int32)
-                mask = {"query_seq_lengths": ones, "key_value_seq_lengths": ones + start}
-        y = jax.nn.dot_product_attention(
-            q, k, v, implementation="cudnn" if on_gpu() else "xla", **mask
-        )
+                lengths = {"query_seq_lengths": ones, "key_value_seq_lengths": ones + start}
+        y = attention(q, k, v, **lengths)
         x += dense(y.reshape(batch, length, -1), w["out"])
         gate, up = jnp.split(dense(norm(x, w["mlp_norm"]), w["gate_up"]), 2, axis=-1)
         x += dense(jax.nn.silu(gate) * up, w["down"])

@@ -88,19 +88,38 @@ def op_rows(tokens: int, dtype: str, targets: dict[str, Target]) -> Iterator[Row
         yield row(name, with_grads, backward(ours), backward(xla), passes)
 
 
+def plain_to_cache(qkv: Any, positions: Any, table: Any, cache: Any, slots: Any, norm: Any) -> Any:
+    """XLA would transpose the whole cache to scatter along an inner axis, so it is seen as rows."""
+    q, k, v = jnp.split(qkv.reshape(len(qkv), -1, HEAD_DIM), [HEADS, HEADS + KV_HEADS], axis=1)
+    q, k = plain_qk_norm_rope(q, k, positions, table, norm, norm)
+
+    def store(pages: jax.Array, new: jax.Array) -> jax.Array:
+        rows = pages.reshape(-1, HEAD_DIM)
+        places = slots[:, None] + jnp.arange(KV_HEADS) * (len(rows) // KV_HEADS)
+        return set_rows(rows, places, new).reshape(pages.shape)
+
+    return q, jk.KVCache(store(cache.k, k), store(cache.v, v))
+
+
+def set_rows(rows: jax.Array, places: jax.Array, new: jax.Array) -> jax.Array:
+    """A scatter with no checks and no atomics."""
+    trusted = {"mode": "promise_in_bounds", "unique_indices": True, "wrap_negative_indices": False}
+    return rows.at[places].set(new, **trusted)
+
+
 def to_cache_row(tokens: int) -> Row:
     def arguments() -> tuple[Any, ...]:
         qkv = normal(tokens, (HEADS + 2 * KV_HEADS) * HEAD_DIM)
         cache = jk.KVCache.zeros(tokens // 16, 16, KV_HEADS, HEAD_DIM)
         return qkv, *rotation(tokens), cache, jnp.arange(tokens), normal(HEAD_DIM)
 
-    def run(implementation: Any, *args: Any) -> Any:
-        options = {"num_heads": HEADS, "qk_norm": (args[-1],) * 2}
-        return jk.rope_qkv_to_cache(*args[:-1], implementation=implementation, **options)
+    def ours(*args: Any) -> Any:
+        return jk.rope_qkv_to_cache(*args[:-1], num_heads=HEADS, qk_norm=(args[-1],) * 2)
 
     size = 4 * tokens * (HEADS + 2 * KV_HEADS) * HEAD_DIM
-    peers = {"XLA": partial(run, "reference")}
-    return Row(f"rope_qkv_to_cache {tokens}", arguments, partial(run, None), peers, None, size, 3)
+    return Row(
+        f"rope_qkv_to_cache {tokens}", arguments, ours, {"XLA": plain_to_cache}, None, size, 3
+    )
 
 
 def rows() -> Iterator[Row]:

@@ -16,7 +16,7 @@ from flax import nnx
 
 import jaxkernels as jk
 from bench import timing
-from bench.harness import SelfTimedRow, relative_error, verdict
+from bench.harness import SelfTimedRow, verdict
 from bench.model import QWEN3_06B, SMOLLM2_135M, random_model
 from jaxkernels import blocks, models
 from jaxkernels.nnx import PagedCache
@@ -25,8 +25,6 @@ TIMES, HEADS, KV_HEADS, DIM, PAGE = 10, 32, 8, 128, 16
 NOISE = 1.25  # Time may grow by this much more than the work.
 SMALL_MEMORY = 2**20  # Growth from less than this is measured from this.
 GEMM_WORKSPACE = 2**25  # what XLA adds on a GPU, whatever the size, once a product goes to cuBLAS
-# Tuning XLA's products for each shape would take longer than all the rest.
-UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 # From a factor, 1 or TIMES, to a function and its arguments.
 Case = Callable[[int], tuple[Callable[..., Any], Sequence[Any]]]
@@ -63,26 +61,38 @@ class Growth:
         )
 
 
-def measure(name: str, case: Case, work: float = TIMES, donate: int | None = None) -> Growth:
+def prepare(
+    name: str, case: Case, work: float = TIMES, donate: int | None = None
+) -> Callable[[], Growth]:
     """A case that donates is a model, whose logits are only checked to be finite."""
-    growth, small = Growth(name, work, [], [], []), None
-    for factor in (1, TIMES):
-        if timing.on_gpu() or donate is not None:
-            run = timing.Repeated(*case(factor), donate, UNTUNED if timing.on_gpu() else None)
-        else:
-            run = timing.overwriting(*case(factor))
-        output = run()
-        first = jax.tree.leaves(output)[0]
-        small = jnp.copy(first) if small is None or donate is not None else small
-        if not (error := float(relative_error(first[: len(small)], small))) <= 2e-2:
-            raise AssertionError(f"the result at {factor} times the size is off by {error:.2g}")
-        del first, output
-        memory = run.compiled.memory_analysis()
-        held = memory.argument_size_in_bytes + memory.output_size_in_bytes
-        growth.seconds.append(timing.seconds(run))
-        growth.temporaries.append(memory.temp_size_in_bytes)
-        growth.peak.append(held - memory.alias_size_in_bytes + memory.temp_size_in_bytes)
-    return growth
+    if timing.on_gpu() or donate is not None:
+        runs = [timing.Repeated.of(*case(factor), donate, tuned=False) for factor in (1, TIMES)]
+    else:
+        runs = [timing.overwriting(*case(factor)) for factor in (1, TIMES)]
+    timing.attach_profiler()
+
+    def measure() -> Growth:
+        small, large = (jax.tree.leaves(run())[0] for run in runs)
+        if not (error := _error(large, large if donate is not None else small)) <= 2e-2:
+            raise AssertionError(f"the result at {TIMES} times the size is off by {error:.2g}")
+        del small, large
+        growth = Growth(name, work, [], [], [])
+        while runs:
+            run = runs.pop(0)
+            memory = run.program.memory_analysis()
+            held = memory.argument_size_in_bytes + memory.output_size_in_bytes
+            growth.seconds.append(timing.seconds(run))
+            growth.temporaries.append(memory.temp_size_in_bytes)
+            growth.peak.append(held - memory.alias_size_in_bytes + memory.temp_size_in_bytes)
+        return growth
+
+    return measure
+
+
+def _error(large: jax.Array, small: jax.Array) -> float:
+    """In NumPy, which needs no compiling."""
+    actual, expected = (np.asarray(x)[: len(small)].astype(np.float32) for x in (large, small))
+    return float(np.linalg.norm(actual - expected) / np.linalg.norm(expected))
 
 
 def repeated(factor: int, *shape: int, axis: int = 0, dtype: Any = jnp.bfloat16) -> jax.Array:
@@ -168,7 +178,7 @@ def prefill_work(config: models.Config, tokens: int) -> float:
 def rows() -> Iterator[SelfTimedRow]:
     def row(name: str, *case: Any, **options: Any) -> SelfTimedRow:
         name = f"10× {name}"
-        return SelfTimedRow(name, partial(measure, name, partial(*case), **options))
+        return SelfTimedRow(name, lambda _: prepare(name, partial(*case), **options))
 
     if timing.on_gpu():
         tokens, batch, context, prompt, width = 4096, 8, 4096, 2048, 4096

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator
 
 from bench import timing
-from bench.harness import Result, SelfTimedRow
+from bench.harness import Result, SelfTimedRow, Target, unprepared
 from jaxkernels.cli import DEFAULT_MODEL
 
 COMMAND = ["-m", "jaxkernels", "generate", "--max-new-tokens=16", "What is the capital of France?"]
@@ -40,7 +40,7 @@ def _two_runs() -> list[float]:
 
 
 def measure(name: str, run: int, weights: str) -> Result:
-    return Result(name, _two_runs()[run], {}, timing.copy_seconds(os.path.getsize(weights)), 0)
+    return Result(name, _two_runs()[run], {}, os.path.getsize(weights), 0)
 
 
 def rows() -> Iterator[SelfTimedRow]:
@@ -51,6 +51,5 @@ def rows() -> Iterator[SelfTimedRow]:
     if isinstance(weights := try_to_load_from_cache(DEFAULT_MODEL, "model.safetensors"), str):
         for run, (label, limit) in enumerate((("first", 15), ("second", 6))):
             name = f"start-up, {label} run"
-            yield SelfTimedRow(
-                name, functools.partial(measure, name, run, weights), lambda _, t=limit: t
-            )
+            target = Target(lambda _, limit=limit: limit)
+            yield SelfTimedRow(name, unprepared(measure, name, run, weights), target)

@@ -1,10 +1,10 @@
 """Clocks, and the memory system's ceiling."""
 
+import collections
 import ctypes
 import functools
 import os
 import re
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxkernels as jk
 
@@ -20,26 +21,37 @@ def on_gpu() -> bool:
     return jax.default_backend() == "gpu"
 
 
-class Repeated:
-    """A compiled function that can be called over and over. Its last result replaces the
-    argument `donate`, so that a cache is updated in place."""
+def compiled(
+    function: Callable[..., Any], args: Sequence[Any], donate: int | None = None, tuned: bool = True
+) -> jax.stages.Compiled:
+    """`args` may be only shapes. Tuning XLA's products takes longer than all the rest on a GPU."""
+    donation = {} if donate is None else {"donate_argnums": donate, "keep_unused": True}
+    untuned = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    lowered = jax.jit(function, **donation).lower(*args)
+    return lowered.compile(untuned if on_gpu() and not tuned else None)
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        args: Sequence[Any],
-        donate: int | None,
-        compiler_options: dict[str, Any] | None = None,
-    ):
-        self.args, self.donate = list(args), donate
+
+class Repeated:
+    """A program that can be called over and over. Its last result replaces the argument `donate`,
+    so that a cache is updated in place."""
+
+    def __init__(self, program: jax.stages.Compiled, args: Sequence[Any], donate: int | None):
+        self.program, self.args, self.donate = program, list(args), donate
         if donate is not None:
             self.args[donate] = jax.tree.map(jnp.copy, args[donate])
-        donation = {} if donate is None else {"donate_argnums": donate, "keep_unused": True}
-        jitted = jax.jit(function, **donation)
-        self.compiled = jitted.lower(*self.args).compile(compiler_options)
+
+    @classmethod
+    def of(
+        cls,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        donate: int | None = None,
+        tuned: bool = True,
+    ) -> "Repeated":
+        return cls(compiled(function, args, donate, tuned), args, donate)
 
     def __call__(self) -> Any:
-        result = jax.block_until_ready(self.compiled(*self.args))
+        result = jax.block_until_ready(self.program(*self.args))
         if self.donate is not None:
             self.args[self.donate] = result[-1] if isinstance(result, tuple) else result
         return result
@@ -49,14 +61,19 @@ def overwriting(function: Callable[..., Any], args: Sequence[Any]) -> Repeated:
     """Each result, as a 1-tuple, replaces the last. On a CPU, the page faults of a large new array
     can take longer than the op."""
     results = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *args))
-    return Repeated(lambda _, *args: (function(*args),), [results, *jax.device_put(args)], 0)
+    return Repeated.of(lambda _, *args: (function(*args),), [results, *jax.device_put(args)], 0)
 
 
 @functools.cache
-def _cache_filler() -> Repeated:
-    """Reads three times the last cache's size, on every core."""
+def evictor() -> Repeated:
+    """Reads several times the last cache's size, on every core. As it writes next to nothing, it
+    leaves no dirty lines that the next kernel would have to write back."""
     size = cache[1] if (cache := last_cache()) else 2**26
-    return Repeated(jk.argmax, [jnp.ones((3 * size >> 18, 2**16), jnp.float32)], None)
+    if on_gpu():  # XLA's loads, unlike a streaming kernel's, displace what the cache holds.
+        return Repeated.of(
+            lambda x: x.max(axis=1), [jnp.ones((5 * size >> 14, 2**12))], None, False
+        )
+    return Repeated.of(jk.argmax, [jnp.ones((3 * size >> 18, 2**16), jnp.float32)])
 
 
 def wall_seconds(run: Callable[[], Any], repeats: int = 8, cold: bool = False) -> float:
@@ -64,15 +81,15 @@ def wall_seconds(run: Callable[[], Any], repeats: int = 8, cold: bool = False) -
     times = []
     for _ in range(repeats + 1):
         if cold:
-            _cache_filler()()
+            evictor()()
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
     return min(times[1:])
 
 
-def kernel_seconds(run: Callable[[], Any], repeats: int = 15) -> list[tuple[str, float]]:
-    """Each GPU kernel that `run` launches, with its median time as CUPTI measures it."""
+def launches(run: Callable[[], Any]) -> list[tuple[str, float]]:
+    """Each GPU kernel that `run` launches, with its time as CUPTI measures it, after a warm-up."""
     from jax.experimental.mosaic.gpu import profiler
 
     class Opaque(jax.stages.Compiled):  # The profiler would jit anything else.
@@ -82,21 +99,55 @@ def kernel_seconds(run: Callable[[], Any], repeats: int = 15) -> list[tuple[str,
         def __call__(self) -> None:
             run()
 
-    measure = profiler.Cupti(finalize=False).measure(Opaque(), aggregate=False, iterations=repeats)
-    launches = zip(*measure()[1], strict=True)
-    return [(runs[0][0], statistics.median(ms for _, ms in runs) / 1e3) for runs in launches]
+    _, kernels = profiler.Cupti(finalize=False).measure(Opaque(), aggregate=False)()
+    return [(name, ms / 1e3) for name, ms in kernels or []]
+
+
+@functools.cache
+def eviction_kernels() -> list[tuple[str, float]]:
+    return launches(evictor())
+
+
+@functools.cache
+def attach_profiler() -> None:
+    """To see the kernels in a CUDA graph, CUPTI should be there before XLA builds it."""
+    if on_gpu():
+        launches(evictor())
+
+
+def kernel_seconds(run: Callable[[], Any], repeats: int = 15) -> float:
+    """The sum of the median times of a call's kernels, with L2 emptied before each call."""
+    evicting = eviction_kernels()
+
+    def cold_calls() -> None:
+        for _ in range(repeats):
+            evictor()()
+            run()
+
+    # CUPTI promises no order, and XLA gives unrelated kernels one name. So kernels are told apart
+    # by their names, and then by their times.
+    by_name = collections.defaultdict(list)
+    for name, duration in launches(cold_calls):
+        by_name[name].append(duration)
+    for name, usual in evicting:
+        by_name[name] = sorted(by_name[name], key=lambda t: abs(t - usual))[repeats:]
+    counts = [len(times) for times in by_name.values()]
+    if not any(counts) or any(count % repeats for count in counts):
+        raise RuntimeError(f"CUPTI's {sum(counts)} kernels are not those of {repeats} like calls")
+    kernels = (np.sort(times).reshape(-1, repeats) for times in by_name.values() if times)
+    return float(sum(np.median(times, axis=1).sum() for times in kernels))
 
 
 def seconds(run: Callable[[], Any]) -> float:
-    """Summed kernel time on a GPU, and on a CPU wall-clock time from cold caches."""
-    return sum(t for _, t in kernel_seconds(run)) if on_gpu() else wall_seconds(run, cold=True)
+    """From cold caches: kernel time on a GPU, and wall-clock time on a CPU."""
+    return kernel_seconds(run) if on_gpu() else wall_seconds(run, cold=True)
 
 
 def copier(size: int) -> Repeated:
     """A kernel that reads `size` bytes, and writes as many. On a CPU it overwrites its last
     result, since a new one's page faults could take longer than the copy."""
     words = jax.random.bits(jax.random.key(0), (max(size // 4, 1),))
-    return Repeated(lambda words, _: ~words, [words, words], None if on_gpu() else 1)
+    return Repeated.of(lambda words, _: ~words, [words, words], None if on_gpu() else 1)
 
 
 @functools.cache
@@ -135,7 +186,7 @@ def last_cache() -> tuple[str, int] | None:
 
 
 def cached(size: int | None) -> str | None:
-    """Calls reuse their buffers, so inputs of this size may not come from memory."""
+    """Where calls run back to back, inputs of this size may not come from memory."""
     if size is None:
         return None
     if (cache := last_cache()) is None:
