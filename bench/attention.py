@@ -182,7 +182,9 @@ def rows() -> Iterator[Row]:
         ("sinks", case(sinks=True)),
         ("the causal mask as an array", case(mask=True)),
     ):
-        yield row(f", with {label}", option, faster_than("the plain call", 1 / 1.2), baselines=plain)
+        yield row(
+            f", with {label}", option, faster_than("the plain call", 1 / 1.2), baselines=plain
+        )
     for label, option in (
         ("heads of 64", case(dim=64, value_dim=64)),
         ("heads of 256", case(dim=256, value_dim=256)),

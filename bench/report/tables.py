@@ -35,7 +35,9 @@ def _bold_if(missed: bool, text: str) -> str:
 
 
 def _times(rows: list[Record], unit: float) -> str:
-    names = (name for row in rows for key in ("speedups", "failed_peers") for name in row.get(key, ()))
+    names = (
+        name for row in rows for key in ("speedups", "failed_peers") for name in row.get(key, ())
+    )
     peers = list(dict.fromkeys(map(family, names)))
     header = ["work", "ours", "tokens a second", "of copy", *peers, "target", "temporaries, GB"]
     return markdown(header, [_line(row, peers, unit) for row in rows])

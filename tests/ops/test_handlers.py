@@ -165,7 +165,9 @@ def test_an_inconsistent_call_is_an_error(draw, seed):
 def test_what_a_handler_never_reads_is_found():
     x = np.ones((2, 8), np.float32)
     options = {"op": "softmax", "scale": np.float32(1)}
-    call = Call("jaxkernels_softmax", {"x": x}, {"y": jax.ShapeDtypeStruct(x.shape, x.dtype)}, options)
+    call = Call(
+        "jaxkernels_softmax", {"x": x}, {"y": jax.ShapeDtypeStruct(x.shape, x.dtype)}, options
+    )
     call = call.changed("operands", "bias", np.ones((), np.float32))
     call = call.changed("options", "softcap", np.float32(30))
     assert accepted_mistakes(call) == ["bias as int16[]", "softcap as int8"]

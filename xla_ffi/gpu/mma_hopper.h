@@ -111,9 +111,9 @@ JK_DEVICE void StartProduct(Accumulator* c, uint64_t a, uint64_t b) {
 // The same with `a` in registers; with Side::kRightTransposed, the product is a · b.
 template <typename T, int kTiles, bool kAccumulate, Side kSide = Side::kRight>
 JK_DEVICE void StartProduct(Accumulator* c, const Tile<T>& a, uint64_t b) {
-#define JK_INPUTS                                                                                   \
-  "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b), "n"(int{kAccumulate}), \
-      "n"(int{kSide == Side::kRightTransposed})
+#define JK_INPUTS                                                             \
+  "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b), \
+      "n"(int{kAccumulate}), "n"(int{kSide == Side::kRightTransposed})
   if constexpr (kTiles == 4) {
     JK_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", JK_INPUTS);
   } else {

@@ -28,8 +28,8 @@ inline CUtensorMap MapBoxes(void* data, uint64_t outer, uint64_t rows, uint64_t 
   const cuuint64_t strides[] = {2 * columns, 2 * columns * inner, 2 * columns * inner * rows};
   const cuuint32_t box[] = {kBoxColumns, 1, kBoxRows, 1}, steps[] = {1, 1, 1, 1};
   CUtensorMap map;
-  Require(encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes, strides, box, steps,
-                           CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+  Require(encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes, strides, box,
+                           steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                            CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS,
           "the driver cannot describe an array to the tensor copy engine");
@@ -59,7 +59,8 @@ struct Barrier {
                  : "memory");
   }
   // Waits for the end of a phase. Phase -1 has always ended. Keep it off the very start of a loop's
-  // body, where ptxas merges the two loops and then takes all that the outer one carries for divergent.
+  // body, where ptxas merges the two loops and then takes all that the outer one carries for
+  // divergent.
   JK_DEVICE void Wait(int phase) {
     asm volatile(
         "{.reg .pred done;\n"
@@ -147,8 +148,8 @@ template <typename T>
 JK_DEVICE void CopyBulk(T* to, const T* from, Barrier& barrier) {
   barrier.Expect(sizeof(T));
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-          SharedAddress(to)),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(SharedAddress(to)),
       "l"(from), "n"(sizeof(T)), "r"(SharedAddress(&barrier))
       : "memory");
 }

@@ -38,7 +38,10 @@ def scratch(q: Shaped, k: Shaped, query_segments: Any, mask: Shaped | None, **ot
             lines = math.prod(planes) * mask_heads * _count(mask_columns, "attention_cell")
             arrays += [8 * lines * mask_rows, lines * _count(mask_rows, "attention_cell")]
         if mask is not None or query_segments is not None:
-            row_bytes = _count(columns.shape[-3], "attention_cell"), CONSTANTS["attention_span_bytes"]
+            row_bytes = (
+                _count(columns.shape[-3], "attention_cell"),
+                CONSTANTS["attention_span_bytes"],
+            )
             arrays += [blocks * mask_heads * size for size in row_bytes]
     return sum(size + CONSTANTS["attention_scratch_alignment"] for size in arrays)
 

@@ -17,7 +17,13 @@ _CPU_PIECES = 64  # decode splits contexts until there are this many tasks
 
 
 def _scratch(
-    backend: str, q: Shaped, v_cache: Shaped, block_tables: Shaped, query_starts: Shaped | None, layout: str, **_: Any
+    backend: str,
+    q: Shaped,
+    v_cache: Shaped,
+    block_tables: Shaped,
+    query_starts: Shaped | None,
+    layout: str,
+    **_: Any,
 ) -> dict[str, Shaped]:
     """Room for the partial sums of split contexts. It does not grow with the cache."""
     heads, head_dim = q.shape[-2:]

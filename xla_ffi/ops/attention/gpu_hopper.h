@@ -32,7 +32,8 @@ struct Tiles {
   using Walked = SharedMatrix<T, kColumns, kIndex == 0 ? kHeadDim : kValueDim>;
   static constexpr int kHeldBytes = Held<0>::kBytes + (kHoldsTwo ? Held<1>::kBytes : 0);
 
-  // Of the two walked tiles (0 and 1), or of the held ones (2). Buffers go first where they matter most.
+  // Of the two walked tiles (0 and 1), or of the held ones (2). Buffers go first where they matter
+  // most.
   static constexpr int Stages(int ring) {
     const int bytes[] = {Walked<0>::kBytes, Walked<1>::kBytes, kHeldBytes};
     int stages[] = {2, 1, 1}, used = 2 * bytes[0] + bytes[1] + bytes[2];
@@ -81,7 +82,9 @@ struct Shared {
     return {helds[item % kHelds] + kIndex * First::kBytes + row * First::kPanelWidth};
   }
   JK_DEVICE typename S::template Walked<0> First(unsigned job) { return {firsts[job % kFirsts]}; }
-  JK_DEVICE typename S::template Walked<1> Second(unsigned job) { return {seconds[job % kSeconds]}; }
+  JK_DEVICE typename S::template Walked<1> Second(unsigned job) {
+    return {seconds[job % kSeconds]};
+  }
 
   // The shuffles tell the compiler that all lanes agree, which keeps branches uniform.
   JK_DEVICE Job ReadJob(unsigned number) const {

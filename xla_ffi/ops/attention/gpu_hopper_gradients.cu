@@ -17,7 +17,8 @@ struct GradientConsumer {
   static constexpr int kColumnTiles = kCell / kTile;
   // A product of 64 columns from two shared operands uses all of shared memory's bandwidth, so the
   // held rows move to registers if there is room.
-  static constexpr bool kInRegisters = !(JK_V & 4) && 2 * kSumTiles + kHeadTiles + kScores * kValueTiles <= 36;
+  static constexpr bool kInRegisters =
+      !(JK_V & 4) && 2 * kSumTiles + kHeadTiles + kScores * kValueTiles <= 36;
   using Shape = Tiles<T, kPass, H::kHeadDim, H::kValueDim, kCell, kScores, kInRegisters ? 1 : 2>;
 
 #if defined(JK_HOPPER_DEVICE)
@@ -43,7 +44,8 @@ struct GradientConsumer {
 
   template <int kIndex>
   JK_DEVICE Tile<T> LoadHeld(int t) const {
-    return shared.template Held<kIndex>(item, warp * kTile).template Load<Side::kLeft>(0, t * kTile);
+    return shared.template Held<kIndex>(item, warp * kTile)
+        .template Load<Side::kLeft>(0, t * kTile);
   }
 
   JK_DEVICE bool TakeItem() {
@@ -106,9 +108,8 @@ struct GradientConsumer {
     shared.first_ring.Release(number), shared.second_ring.Release(number);
     ++number;
     const CellStatistics& cell = shared.statistics[item % shared.kHelds * 2 + Group()];
-    statistics.Complete(dots, [&](int r) {
-      return QueryStatistics{cell.bases[row + r], cell.shifts[row + r]};
-    });
+    statistics.Complete(
+        dots, [&](int r) { return QueryStatistics{cell.bases[row + r], cell.shifts[row + r]}; });
     statistics.Write(args, job.batch, job.head, job.first_row + warp * kTile);
     shared.first_ring.WaitForData(number);
   }
@@ -157,7 +158,7 @@ struct GradientConsumer {
       if (!kValues) shared.second_ring.Release(number);
 #pragma unroll
       for (int n = 0; n < kColumnTiles; ++n) {
-        grads[n] = ScoreGrads<T>(scores[n], weight_grads[n], shifts(n));
+        grads[n] = ToTile<T>(ScoreGrads(scores[n], weight_grads[n], shifts(n)));
       }
       StartSums(sums, grads, shared.First(number));
     }

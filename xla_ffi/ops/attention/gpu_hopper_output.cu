@@ -41,7 +41,8 @@ struct OutputConsumer {
       StartSums(sums, weights, shared.Second(number - 1));
       if (!(JK_V & 1)) turns.End();
 
-      const bool cut = job.step.Cell(group, 0) != kSeen || job.step.Cell(group, kCells - 1) != kSeen;
+      const bool cut =
+          job.step.Cell(group, 0) != kSeen || job.step.Cell(group, kCells - 1) != kSeen;
       Visibility visible[kCells];
       if (cut) {
 #pragma unroll

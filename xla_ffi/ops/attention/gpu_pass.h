@@ -155,7 +155,8 @@ struct QueryStatistics {
     const int64_t at = (int64_t{batch} * args.out.tokens + query) * args.out.heads + head;
     const float lse = args.lse[at] * kLog2E, lse_grad = args.lse_grad ? args.lse_grad[at] : 0;
     if (lse == -Infinity()) return {Infinity(), 0};
-    // A sink divides P by 2^lift. Beyond the limit P is negligible, and lse_grad's part would overflow.
+    // A sink divides P by 2^lift. Beyond the limit P is negligible, and lse_grad's part would
+    // overflow.
     constexpr float kMostLift = 60;
     float lift = 0;
     if (args.sinks) {
@@ -255,14 +256,13 @@ JK_DEVICE void RecomputeWeights(const PassArgs& args, Accumulator (&scores)[kTil
 }
 
 // A tile of Z_grad, from what RecomputeWeights left.
-template <typename T>
-JK_DEVICE Tile<T> ScoreGrads(const Accumulator& weights, const Accumulator& weight_grads,
-                             Accumulator shifts) {
+JK_DEVICE Accumulator ScoreGrads(const Accumulator& weights, const Accumulator& weight_grads,
+                                 Accumulator shifts) {
 #pragma unroll
   for (int e = 0; e < kLaneElements; ++e) {
     shifts.x[e] = weights.x[e] * (weight_grads.x[e] - shifts.x[e]);
   }
-  return ToTile<T>(shifts);
+  return shifts;
 }
 
 }  // namespace jk::gpu

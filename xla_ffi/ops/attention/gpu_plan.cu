@@ -200,7 +200,8 @@ __global__ void __launch_bounds__(kThreads) SortKernel(const JK_GRID_CONSTANT Pl
         }
       }
       const int rank = (BitCast<int>(span.cells + 1.0f) - BitCast<int>(1.0f)) >> 19;
-      body(Item{{batch, sight.mask.Plane(batch), head, first_row}, span.first, span.end}, Max(kThreads - 1 - rank, 0));
+      body(Item{{batch, sight.mask.Plane(batch), head, first_row}, span.first, span.end},
+           Max(kThreads - 1 - rank, 0));
     }
   };
   counts[threadIdx.x] = 0;
@@ -218,15 +219,15 @@ __global__ void __launch_bounds__(kThreads) SortKernel(const JK_GRID_CONSTANT Pl
 }
 
 Sight FromQueries(const DenseAttentionArgs& args) {
-  return {args.batches, args.queries,      args.keys,           args.heads,        1,
-          args.lowest,  args.highest,      args.query_segments, args.key_segments, args.mask,
+  return {args.batches,      args.queries,  args.keys,           args.heads,        1,
+          args.lowest,       args.highest,  args.query_segments, args.key_segments, args.mask,
           args.mask.queries, args.mask.keys};
 }
 
 Sight FromKeys(const DenseAttentionArgs& args) {
-  return {args.batches,  args.keys,    args.queries,      args.kv_heads,       args.group,
-          -args.highest, -args.lowest, args.key_segments, args.query_segments, args.mask,
-          args.mask.keys, args.mask.queries};
+  return {args.batches,        args.keys,     args.queries,   args.kv_heads,
+          args.group,          -args.highest, -args.lowest,   args.key_segments,
+          args.query_segments, args.mask,     args.mask.keys, args.mask.queries};
 }
 
 }  // namespace

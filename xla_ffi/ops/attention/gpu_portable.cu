@@ -12,7 +12,8 @@ constexpr int kWidestDim = 512 / sizeof(T);
 template <typename T, int kDim, Pass kPass>
 struct Shape {
   static constexpr bool kForward = kPass == Pass::kOutput, kByKey = kPass == Pass::kKeyGrads;
-  // The widest kernel takes every size: it skips what a head lacks, and takes a larger one in slices.
+  // The widest kernel takes every size: it skips what a head lacks, and takes a larger one in
+  // slices.
   static constexpr bool kAnyDim = kDim == kWidestDim<T>;
   static constexpr int kHeld = kForward ? 1 : 2, kSums = kByKey ? 2 : 1;
   static constexpr int kSumDim = kByKey ? Min(kDim, 128) : kDim, kRowBytes = kDim * sizeof(T);
@@ -34,6 +35,36 @@ struct Shape {
   }
   static constexpr int kColumns = Columns(std::is_same_v<T, float> ? kTile : kCell);
   static_assert(Bytes(kColumns) <= kPortableSharedBytes);
+};
+
+// MI200 takes a float16 operand below 2^-14 for zero. So on AMD, each row of a backward pass is
+// multiplied by a power of two that keeps its largest element so far near the top of that range.
+template <typename T>
+struct RowLift {
+  static constexpr bool kNeeded = kWarpSize == 64 && std::is_same_v<T, Float16>;
+  RowFactors lifts = RowFactors::All(0x1p60f);
+
+  template <int kTiles, int kSumTiles>
+  JK_DEVICE void Apply(Accumulator (&tiles)[kTiles], Accumulator (&sums)[kSumTiles]) {
+    if constexpr (kNeeded) {
+      RowFactors peaks = {}, changes;
+      ForElements(tiles, [&](float& x, int r, int) { peaks.of[r] = fmaxf(peaks.of[r], fabsf(x)); });
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) {
+        const float power = BitCast<float>(BitCast<uint32_t>(RowMax(peaks.of[r])) & 0x7f800000);
+        const float lift = power * lifts.of[r] > 0x1p14f ? 0x1p14f / power : lifts.of[r];
+        changes.of[r] = lift / lifts.of[r], lifts.of[r] = lift;
+      }
+      changes.Spend(sums);
+      RowFactors(lifts).Spend(tiles);
+    }
+  }
+
+  JK_DEVICE RowFactors Undone(float factor) const {
+    RowFactors factors = RowFactors::All(factor);
+    for (int r = 0; kNeeded && r < kLaneRows; ++r) factors.of[r] /= lifts.of[r];
+    return factors;
+  }
 };
 
 template <typename T, int kDim, Pass kPass>
@@ -80,7 +111,9 @@ class Block {
   JK_DEVICE int FirstRow(int m) const { return first_row_ + WarpRow() + m * kTile; }
 
   JK_DEVICE static Held HeldTile(int i) { return {DynamicShared<char>() + i * Held::kBytes}; }
-  JK_DEVICE static Held OwnRows(int i) { return {HeldTile(i).data + WarpRow() * Held::kPanelWidth}; }
+  JK_DEVICE static Held OwnRows(int i) {
+    return {HeldTile(i).data + WarpRow() * Held::kPanelWidth};
+  }
   JK_DEVICE static Walked WalkedTile(int stage, int i) {
     return {HeldTile(S::kHeld).data + (2 * stage + i) * Walked::kBytes};
   }
@@ -179,7 +212,8 @@ class Block {
     ForDims(args_.walked[i].dim - first_d, [&](int d) {
       Tile<T> left[kRowTiles];
 #pragma unroll
-      for (int m = 0; m < kRowTiles; ++m) left[m] = OwnRows(i).template Load<Side::kLeft>(m * kTile, d);
+      for (int m = 0; m < kRowTiles; ++m)
+        left[m] = OwnRows(i).template Load<Side::kLeft>(m * kTile, d);
 #pragma unroll
       for (int n = 0; n < kColumnTiles; ++n) {
         const Tile<T> right = WalkedTile(stage, i).template Load<Side::kRight>(n * kTile, d);
@@ -189,15 +223,17 @@ class Block {
     });
   }
 
-  // sums += left(m, n) · walked
-  template <typename Left>
-  JK_DEVICE void Accumulate(int sum, int i, int stage, Left left) {
-    const int skipped = S::kAnyDim && Slices() == 1 ? first_d_ * sizeof(T) / Walked::kPanelWidth : 0;
+  // sums += left · walked
+  JK_DEVICE void Accumulate(int sum, int i, int stage, Products& left) {
+    const int skipped =
+        S::kAnyDim && Slices() == 1 ? first_d_ * sizeof(T) / Walked::kPanelWidth : 0;
     const Walked walked = {WalkedTile(stage, i).data + skipped * Walked::kPanelBytes};
     Tile<T> tiles[kRowTiles][kColumnTiles];
 #pragma unroll
-    for (int j = 0; j < kRowTiles * kColumnTiles; ++j) {
-      tiles[j % kRowTiles][j / kRowTiles] = left(j % kRowTiles, j / kRowTiles);
+    for (int m = 0; m < kRowTiles; ++m) {
+      if constexpr (!S::kForward) lifts_[sum][m].Apply(left[m], sums_[sum][m]);
+#pragma unroll
+      for (int n = 0; n < kColumnTiles; ++n) tiles[m][n] = ToTile<T>(left[m][n]);
     }
     constexpr int kRun = S::kAnyDim ? 4 : kSumTiles;
 #pragma unroll
@@ -244,29 +280,28 @@ class Block {
         AbsorbProducts<T>(args_, scores[m], cut, &visible[m], softmax_[m]);
         softmax_[m].Rescale(sums_[0][m]);
       }
-      Accumulate(0, 1, stage, [&](int m, int n) { return ToTile<T>(scores[m][n]); });
-    } else if constexpr (S::kByKey) {
-      const int first = step.column % kCell;
-      const ByColumn bases{Statistics(stage).bases + first}, shifts{Statistics(stage).shifts + first};
-      Tile<T> weights[kRowTiles][kColumnTiles], grads[kRowTiles][kColumnTiles];
-#pragma unroll
-      for (int m = 0; m < kRowTiles; ++m) {
-        RecomputeWeights<T>(args_, scores[m], cut, visible[m], bases, [&](int n, Accumulator tile) {
-          weights[m][n] = ToTile<T>(tile);
-          grads[m][n] = ScoreGrads<T>(scores[m][n], weight_grads[m][n], shifts(n));
-        });
-      }
-      Accumulate(1, 1, stage, [&](int m, int n) { return weights[m][n]; });
-      Accumulate(0, 0, stage, [&](int m, int n) { return grads[m][n]; });
+      Accumulate(0, 1, stage, scores);
     } else {
+      Products weights;
 #pragma unroll
       for (int m = 0; m < kRowTiles; ++m) {
-        RecomputeWeights<T>(args_, scores[m], cut, visible[m], statistics_[m].bases,
-                            [](int, Accumulator) {});
+        const auto differentiate = [&](auto bases, auto shifts) {
+          RecomputeWeights<T>(
+              args_, scores[m], cut, visible[m], bases, [&](int n, Accumulator tile) {
+                weights[m][n] = tile;
+                scores[m][n] = ScoreGrads(scores[m][n], weight_grads[m][n], shifts(n));
+              });
+        };
+        if constexpr (S::kByKey) {
+          const int first = step.column % kCell;
+          const CellStatistics& columns = Statistics(stage);
+          differentiate(ByColumn{columns.bases + first}, ByColumn{columns.shifts + first});
+        } else {
+          differentiate(statistics_[m].bases, statistics_[m].shifts);
+        }
       }
-      Accumulate(0, 0, stage, [&](int m, int n) {
-        return ScoreGrads<T>(scores[m][n], weight_grads[m][n], statistics_[m].shifts(n));
-      });
+      if constexpr (S::kByKey) Accumulate(1, 1, stage, weights);
+      Accumulate(0, 0, stage, scores);
     }
   }
 
@@ -279,7 +314,7 @@ class Block {
                           sums_[0][m]);
       } else {
         StoreSums<T>(args_.sums[i], item_.batch, item_.head, FirstRow(m), first_d_, sums_[i][m],
-                     RowFactors::All(i == 0 ? args_.scale : 1));
+                     lifts_[i][m].Undone(i == 0 ? args_.scale : 1));
       }
     }
   }
@@ -290,6 +325,7 @@ class Block {
   Accumulator sums_[S::kSums][kRowTiles][kSumTiles] = {};
   TileSoftmax softmax_[kRowTiles];
   RowStatistics statistics_[kRowTiles];
+  RowLift<T> lifts_[S::kSums][kRowTiles];
 };
 
 // An item has a block for each part of its rows, and for each slice of the sums' width.

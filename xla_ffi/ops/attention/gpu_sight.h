@@ -112,7 +112,7 @@ struct Sight {
 
   // Of the 16 rows from `first_row`, in a cell with these flags. The whole warp must call it.
   JK_DEVICE Visibility Visible(const Place& place, int query_head, int first_row, int first_column,
- uint32_t cell) const {
+                               uint32_t cell) const {
     uint64_t word[kLaneRows];
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
@@ -126,7 +126,8 @@ struct Sight {
     if (cell & kCutByMask) {
       const int64_t cells = CeilDiv(mask_columns, kCell);
       const int64_t own = Min<int64_t>(first_column / kCell, cells - 1);
-      const uint64_t* cell_words = words + (MaskMatrix(place.mask_plane, query_head) * cells + own) * mask_rows;
+      const uint64_t* cell_words =
+          words + (MaskMatrix(place.mask_plane, query_head) * cells + own) * mask_rows;
 #pragma unroll
       for (int r = 0; r < kLaneRows; ++r) {
         word[r] &= cell_words[Min(first_row + TileRow(r), mask_rows - 1)] >> first_column % kCell;

@@ -140,7 +140,8 @@ JK_DEVICE void AttendPiece(const TiledArgs& args, const QueryBlock& block, char*
     SyncWarp();
   }
 
-  StorePartialRows<F>(reinterpret_cast<float*>(ring), block.rows, attention.softmax[0], attention.out[0]);
+  StorePartialRows<F>(reinterpret_cast<float*>(ring), block.rows, attention.softmax[0],
+                      attention.out[0]);
 }
 
 // With few sequences each has a Cut. Otherwise each worker has one, for its last sequence.

@@ -78,9 +78,8 @@ JK_DEVICE void StorePartialRows(float* rows, int count, TileSoftmax softmax,
   }
 #pragma unroll
   for (int t = 0; t < F::kDim / kTile; t += 2) {
-    ForOutputPairs<F::kInterleaved>(out[t], out[t + 1], [&](int r, int d, float x, float y) {
-      store(r, t * kTile + d, x, y);
-    });
+    ForOutputPairs<F::kInterleaved>(
+        out[t], out[t + 1], [&](int r, int d, float x, float y) { store(r, t * kTile + d, x, y); });
   }
 }
 

@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(Shape<F>::kThreads)
 #pragma unroll
   for (int m = 0; m < S::kRowTiles; ++m) {
     splits.Store<F>(args, block, first_row + m * kTile, attention.softmax[m], attention.out[m],
-                 OutputStage{own_q.data});
+                    OutputStage{own_q.data});
   }
 }
 
@@ -91,7 +91,8 @@ void Prefill(const Device& device, const TiledArgs& args) {
     using F = decltype(format);
     using S = Shape<F>;
     const Splits splits = PlanSplits(device, args, S::kRows);
-    Launch(PrefillKernel<F>, {splits.MostBlocks(args), S::kThreads, S::kBytes}, device, args, splits);
+    Launch(PrefillKernel<F>, {splits.MostBlocks(args), S::kThreads, S::kBytes}, device, args,
+           splits);
     MergeSplits(device, args, splits);
   });
 }

@@ -3,9 +3,9 @@
 // other two have 64 rows each, and take a tile's softmax while their product with the last tile's
 // values is still running.
 #include "attention/gpu_pages.h"
+#include "gpu/pipeline_hopper.h"
 #include "ops/paged_attention/gpu.h"
 #include "ops/paged_attention/gpu_split.h"
-#include "gpu/pipeline_hopper.h"
 
 namespace jk::gpu {
 
@@ -188,7 +188,8 @@ class Consumer {
     WaitForProducts<0>();
     Pin(out_);
     shared_.value_ring.Release(use_++);
-    splits_.Store<F>(args_, block, warp_ * kTile, softmax_, out_, OutputStage{shared_.stages[warp_]});
+    splits_.Store<F>(args_, block, warp_ * kTile, softmax_, out_,
+                     OutputStage{shared_.stages[warp_]});
   }
 
   const TiledArgs& args_;
@@ -205,7 +206,8 @@ class Consumer {
 
 template <typename F, bool kTransposedValues>
 __global__ void __launch_bounds__(MaxThreads(kThreads), 1)
-    HopperPrefillKernel(const JK_GRID_CONSTANT TiledArgs args, const JK_GRID_CONSTANT Splits splits) {
+    HopperPrefillKernel(const JK_GRID_CONSTANT TiledArgs args,
+                        const JK_GRID_CONSTANT Splits splits) {
 #if defined(JK_HOPPER_DEVICE)
   static_assert(sizeof(Shared<F>) <= Shape<F>::kBytes);
   auto& shared = AlignedShared<Shared<F>>();

@@ -27,7 +27,8 @@ __global__ void __launch_bounds__(kThreads)
   for_blocks([&](int number, const QueryBlock& block) {
     const int share = Splits::Share(block, pieces_per_key);
     if (share < 2) return;
-    const int length = CeilDiv(CeilDiv(Splits::Keys(block), Splits::kGrain), share) * Splits::kGrain;
+    const int length =
+        CeilDiv(CeilDiv(Splits::Keys(block), Splits::kGrain), share) * Splits::kGrain;
     const int count = CeilDiv(Splits::Keys(block), length), first = atomicAdd(&pieces, count);
     splits.cuts[atomicAdd(&cuts, 1)] = {first, count};
     for (int i = 0; i < count; ++i) {
@@ -73,11 +74,13 @@ Splits PlanSplits(const Device& device, const TiledArgs& args, int block_rows) {
   Splits splits = {block_rows, unsigned(args.BlockNumbers(block_rows) * args.cache.heads)};
   if (Min(args.capacity, args.window) < 2 * kShortestPiece) return splits;
   int row_floats = 0;
-  VisitHeadDim(args.cache.head_dim, [&](auto dim) { row_floats = kPartialFloats<decltype(dim)::value>; });
+  VisitHeadDim(args.cache.head_dim,
+               [&](auto dim) { row_floats = kPartialFloats<decltype(dim)::value>; });
   const int piece_rows = Min(block_rows, args.tokens * args.group);
   const int64_t piece_floats = args.cache.heads * piece_rows * row_floats;
   constexpr int kRecordFloats = (sizeof(Splits::Piece) + sizeof(Splits::Cut)) / sizeof(float);
-  const int64_t room = (args.partial_floats - int{sizeof(Splits::Totals)}) / (piece_floats + kRecordFloats);
+  const int64_t room =
+      (args.partial_floats - int{sizeof(Splits::Totals)}) / (piece_floats + kRecordFloats);
   // Two waves of pieces, so that a share that was rounded down is not all that is left at the end.
   const int workers = Min<int64_t>(2 * Multiprocessors() / args.cache.heads, (room - 1) * 3 / 4);
   if (workers < 2) return splits;
@@ -85,7 +88,8 @@ Splits PlanSplits(const Device& device, const TiledArgs& args, int block_rows) {
   RequireAligned(args.partials);
   splits.most_pieces = workers * 4 / 3 + 1, splits.piece_rows = piece_rows;
   splits.partials = args.partials;
-  splits.pieces = reinterpret_cast<Splits::Piece*>(args.partials + splits.most_pieces * piece_floats);
+  splits.pieces =
+      reinterpret_cast<Splits::Piece*>(args.partials + splits.most_pieces * piece_floats);
   splits.cuts = reinterpret_cast<Splits::Cut*>(splits.pieces + splits.most_pieces);
   splits.totals = reinterpret_cast<Splits::Totals*>(splits.cuts + splits.most_pieces);
   Launch(PlanKernel, {1, kThreads}, device, args, splits, workers);

@@ -1,5 +1,6 @@
 // Prefill's work. A block of rows that sees far more than its share of all keys, as a few queries
-// on a long context do, is cut along the keys into pieces, whose partial sums a later kernel merges.
+// on a long context do, is cut along the keys into pieces, whose partial sums a later kernel
+// merges.
 #pragma once
 
 #include "ops/paged_attention/gpu_partial.h"
@@ -55,7 +56,8 @@ struct Splits {
     const unsigned kv_heads = args.cache.heads, reversed = count - 1 - index;
     if (reversed >= whole_blocks) {
       const Piece piece = pieces[index / kv_heads];
-      QueryBlock block = args.NumberedBlock(piece.sequence, piece.number, index % kv_heads, block_rows);
+      QueryBlock block =
+          args.NumberedBlock(piece.sequence, piece.number, index % kv_heads, block_rows);
       block.begin = Max(block.begin, piece.begin), block.end = piece.end;
       block.clear_end = Min(block.clear_end, piece.end);
       return {block, int(index / kv_heads)};
