@@ -8,9 +8,6 @@
 #include "ops/attention/gpu_pass.h"
 
 #if defined(JK_HOPPER_HOST)
-#ifndef JK_PREG
-#define JK_PREG 40
-#endif
 #ifndef JK_V
 #define JK_V 0
 #endif
@@ -21,7 +18,7 @@ inline constexpr int kTileBudget = 224 * 1024, kSharedBytes = kTileBudget + 3 * 
 
 // The tiles of a pass, and how many of each kind fit in shared memory.
 template <typename Type, Pass kWhichPass, int kHeadDim, int kValueDim, int kStepColumns,
-          bool kHoldsTwo, int kMostHeldStages>
+          bool kHoldsTwo>
 struct Tiles {
   using T = Type;
   static constexpr Pass kPass = kWhichPass;
@@ -38,7 +35,7 @@ struct Tiles {
     const int bytes[] = {Walked<0>::kBytes, Walked<1>::kBytes, kHeldBytes};
     int stages[] = {2, 1, 1}, used = 2 * bytes[0] + bytes[1] + bytes[2];
     for (int next : {1, 2, 1, 0, 1, 0}) {
-      if (used + bytes[next] > kTileBudget || (next == 2 && kMostHeldStages == 1)) continue;
+      if (used + bytes[next] > kTileBudget) continue;
       ++stages[next], used += bytes[next];
     }
     return stages[ring];
@@ -220,10 +217,10 @@ __global__ void __launch_bounds__(MaxThreads(kThreads), 1)
   __syncthreads();
   const int warp = Shuffle(threadIdx.x / kWarpSize, 0);
   if (warp < 4) {
-    ShrinkRegisters<JK_PREG>();
+    ShrinkRegisters<40>();
     Producer<S>(args, maps, shared).Run(warp);
   } else {
-    GrowRegisters<(504 - JK_PREG) / 2>();
+    GrowRegisters<232>();
     Consumer::Run(args, shared, warp - 4);
   }
 #endif
@@ -256,6 +253,9 @@ bool VisitHeadShape(const PassArgs& args, Visitor visit) {
   const auto of_type = [&](auto type) {
     using T = decltype(type);
     const int head = args.walked[0].dim, value = args.walked[1].dim;
+#if JK_QUICK == 1
+    return head == 128 && visit(HeadShape<T, 128, 128>{});
+#else
     if (Max(head, value) <= 64) return visit(HeadShape<T, 64, 64>{});
     if (Max(head, value) <= 128) return visit(HeadShape<T, 128, 128>{});
     if (head <= 192 && value <= 128) return visit(HeadShape<T, 192, 128>{});
@@ -263,6 +263,7 @@ bool VisitHeadShape(const PassArgs& args, Visitor visit) {
     if (Max(head, value) <= 192) return visit(HeadShape<T, 192, 192>{});
 #endif
     return Max(head, value) <= 256 && visit(HeadShape<T, 256, 256>{});
+#endif
   };
 #ifndef JK_QUICK
   if (args.dtype == DType::kFloat16) return of_type(Float16{});

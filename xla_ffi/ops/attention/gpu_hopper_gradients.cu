@@ -15,11 +15,9 @@ struct GradientConsumer {
   static constexpr int kHeadTiles = H::kHeadDim / kTile, kValueTiles = H::kValueDim / kTile;
   static constexpr int kSumTiles = kScores * kHeadTiles + kValues * kValueTiles;
   static constexpr int kColumnTiles = kCell / kTile;
-  // A product of 64 columns from two shared operands uses all of shared memory's bandwidth, so the
-  // held rows move to registers if there is room.
-  static constexpr bool kInRegisters =
-      !(JK_V & 4) && 2 * kSumTiles + kHeadTiles + kScores * kValueTiles <= 36;
-  using Shape = Tiles<T, kPass, H::kHeadDim, H::kValueDim, kCell, kScores, kInRegisters ? 1 : 2>;
+  // The held rows stay in shared memory. In registers they would be 1% faster, but ptxas 13.0 may
+  // overwrite a product's register operand that a loop still needs.
+  using Shape = Tiles<T, kPass, H::kHeadDim, H::kValueDim, kCell, kScores>;
 
 #if defined(JK_HOPPER_DEVICE)
   static constexpr bool kByKey = kPass == Pass::kKeyGrads;
@@ -29,37 +27,21 @@ struct GradientConsumer {
   const int warp;
   unsigned number = 0, item = 0;
   Accumulator sums[kHeadTiles], value_sums[kValueTiles];
-  Tile<T> held_first[kHeadTiles], held_second[kValueTiles];
   RowStatistics statistics;
 
   JK_DEVICE static void Run(const PassArgs& args, Shared<Shape>& shared, int warp) {
     GradientConsumer consumer{args, shared, warp};
-    if (JK_V & 2) Turns{warp / 4}.Open();
     shared.first_ring.WaitForData(0);
     while (consumer.TakeItem()) ++consumer.item;
-    if (JK_V & 2) Turns{warp / 4}.Close();
   }
 
   JK_DEVICE int Group() const { return warp / 4; }
-
-  template <int kIndex>
-  JK_DEVICE Tile<T> LoadHeld(int t) const {
-    return shared.template Held<kIndex>(item, warp * kTile)
-        .template Load<Side::kLeft>(0, t * kTile);
-  }
 
   JK_DEVICE bool TakeItem() {
     Job job = shared.ReadJob(number);
     if (job.marks & Job::kNoMore) return false;
     shared.held_ring.WaitForData(item);
-    if constexpr (kInRegisters) {
-#pragma unroll
-      for (int t = 0; t < kHeadTiles; ++t) held_first[t] = LoadHeld<0>(t);
-#pragma unroll
-      for (int t = 0; kScores && t < kValueTiles; ++t) held_second[t] = LoadHeld<1>(t);
-    }
     if constexpr (!kByKey) TakeOutput(job);
-    if (kInRegisters) shared.held_ring.Release(item);
 
     Clear(sums), Clear(value_sums);
 #pragma unroll 1
@@ -68,7 +50,6 @@ struct GradientConsumer {
       if (job.step.Cell(Group())) {
         TakeStep(job);
       } else {
-        if (JK_V & 2) Turns{Group()}.Await(), Turns{Group()}.End();
         shared.second_ring.WaitForData(number);
         shared.second_ring.Release(number);
       }
@@ -76,7 +57,7 @@ struct GradientConsumer {
       shared.first_ring.Release(number++);
       shared.first_ring.WaitForData(number);
     }
-    if (!kInRegisters) shared.held_ring.Release(item);
+    shared.held_ring.Release(item);
 
     // Read again, since the steps have no registers to spare for it.
     job = shared.ReadJob(number);
@@ -99,10 +80,11 @@ struct GradientConsumer {
     shared.second_ring.WaitForData(number);
     const typename Shape::template Walked<1> out{
         (Group() == 0 ? shared.First(number).data : shared.Second(number).data) + row * 128};
+    const auto out_grad = shared.template Held<1>(item, warp * kTile);
     Accumulator dots = {};
 #pragma unroll
     for (int t = 0; t < kValueTiles; ++t) {
-      Mma(dots, kInRegisters ? held_second[t] : LoadHeld<1>(t),
+      Mma(dots, out_grad.template Load<Side::kLeft>(0, t * kTile),
           out.template Load<Side::kRight>(0, t * kTile));
     }
     shared.first_ring.Release(number), shared.second_ring.Release(number);
@@ -114,24 +96,14 @@ struct GradientConsumer {
     shared.first_ring.WaitForData(number);
   }
 
-  template <int kIndex, typename Registers, typename Walked>
-  JK_DEVICE void StartHeldProduct(Accumulator (&products)[kColumnTiles], const Registers& registers,
-                                  Walked walked) {
-    if constexpr (kInRegisters) {
-      StartScores(products, registers, walked);
-    } else {
-      StartScores(products, shared.template Held<kIndex>(item, Group() * kCell), walked);
-    }
-  }
-
   JK_DEVICE void TakeStep(const Job& job) {
     const uint32_t cell = job.step.Cell(Group());
     Accumulator scores[kColumnTiles], weight_grads[kColumnTiles];
-    if (JK_V & 2) Turns{Group()}.Await();
-    StartHeldProduct<0>(scores, held_first, shared.First(number));
+    StartScores(scores, shared.template Held<0>(item, Group() * kCell), shared.First(number));
     shared.second_ring.WaitForData(number);
-    if constexpr (kScores) StartHeldProduct<1>(weight_grads, held_second, shared.Second(number));
-    if (JK_V & 2) Turns{Group()}.End();
+    if constexpr (kScores) {
+      StartScores(weight_grads, shared.template Held<1>(item, Group() * kCell), shared.Second(number));
+    }
     Visibility visible;
     if (cell != kSeen) {
       visible = args.sight.Visible(job, job.step.query_head, job.first_row + warp * kTile,

@@ -14,7 +14,7 @@ template <typename H>
 struct OutputConsumer {
   using T = typename H::T;
   static constexpr int kColumns = H::kValueDim > 128 ? 64 : 128, kCells = kColumns / kCell;
-  using Shape = Tiles<T, Pass::kOutput, H::kHeadDim, H::kValueDim, kColumns, false, 2>;
+  using Shape = Tiles<T, Pass::kOutput, H::kHeadDim, H::kValueDim, kColumns, false>;
 
 #if defined(JK_HOPPER_DEVICE)
   JK_DEVICE static void Run(const PassArgs& args, Shared<Shape>& shared, int warp) {
@@ -25,7 +25,7 @@ struct OutputConsumer {
     TileSoftmax softmax = {};
     int batch = 0, head = 0, first_row = 0;  // of the sums
 
-    if (!(JK_V & 1)) turns.Open();
+    turns.Open();
     shared.first_ring.WaitForData(0);
 #pragma unroll 1
     for (unsigned number = 0, item = ~0u;; ++number) {
@@ -35,11 +35,11 @@ struct OutputConsumer {
 
       // Before the first step, the sums are of whatever lies there, and are never stored.
       Accumulator scores[kColumns / kTile];
-      if (!(JK_V & 1)) turns.Await();
+      turns.Await();
       StartScores(scores, shared.template Held<0>(item, group * kCell), shared.First(number));
       if (number > 0) shared.second_ring.WaitForData(number - 1);
       StartSums(sums, weights, shared.Second(number - 1));
-      if (!(JK_V & 1)) turns.End();
+      turns.End();
 
       const bool cut =
           job.step.Cell(group, 0) != kSeen || job.step.Cell(group, kCells - 1) != kSeen;
@@ -76,7 +76,7 @@ struct OutputConsumer {
         softmax.Rescale(sums);
       }
     }
-    if (!(JK_V & 1)) turns.Close();
+    turns.Close();
   }
 #endif
 };
