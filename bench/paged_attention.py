@@ -145,6 +145,7 @@ def rows() -> Iterator[Row]:
     yield decode_row("64×4096 FP8", [4096] * 64, None, "split", jnp.float8_e4m3fn)
     yield decode_row("63×512 + 32768", [512] * 63 + [32768], micros(115))
     yield few_queries_row(4, 65536, of_copy(1 / 1.3)._replace(goal="within 1.3× of a copy"))
+    yield few_queries_row(32, 65536, None)
     yield prefill_row(4, 2048, "heads_first", 425)
     yield prefill_row(4, 2048, "split")
     yield prefill_row(4, 2048, "heads_first", 270, portable=True)

@@ -1,4 +1,4 @@
-"""The README's chart: a row's time beside its fastest peer's and the floor, each on its own scale."""
+"""The README's chart: a row's time beside its fastest peer's and the floor, on its own scale."""
 
 from collections.abc import Iterator
 from html import escape

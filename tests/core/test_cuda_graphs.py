@@ -27,6 +27,7 @@ ENVIRONMENT = {
 }
 LAUNCH = r"Execute command buffer.*num_executions="
 REPLAYS = 4
+ONLY_XLA = {"embedding", "linear"}  # On a GPU, these cases are its gather and its product.
 
 
 def calls_in_graphs(dump):
@@ -65,9 +66,8 @@ def replay_every_op():
     for case in all_cases():
         function, draws = with_gradients(case), [case.arguments(rng, 4) for _ in range(REPLAYS)]
         graph, dump = compile_and_dump(function, draws[0])
-        assert kernels(graph) or not case.has_kernel, case.name
         assert calls_in_graphs(dump) >= kernels(graph).total(), f"{case.name}:\n{dump}"
-        print(f"\nreplaying {case.name}", file=sys.stderr, flush=True)
+        print(f"\nreplaying {case.name} {kernels(graph).total()}", file=sys.stderr, flush=True)
         replays = jax.block_until_ready([graph(*args) for args in draws])
         print("\nreplayed", file=sys.stderr, flush=True)
         plain, dump = compile_and_dump(function, draws[0], xla_gpu_enable_command_buffer="")
@@ -83,11 +83,12 @@ def test_graphs_hold_every_kernel_and_equal_plain_launches():
         command, cwd=root, env=os.environ | ENVIRONMENT, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr[-5000:]
-    logs = dict(re.findall(r"^replaying (\w+)$(.*?)^replayed$", run.stderr, re.M | re.S))
-    for case in all_cases():
+    logs = re.findall(r"^replaying (\w+) (\d+)$(.*?)^replayed$", run.stderr, re.M | re.S)
+    assert len(logs) == len(all_cases())
+    assert {name for name, count, _ in logs if count == "0"} <= ONLY_XLA
+    for name, _, log in logs:
         # XLA may run a program once without its graph, to warm it up.
-        launches = len(re.findall(LAUNCH, logs[case.name]))
-        assert launches >= REPLAYS - 1 or not case.has_kernel, f"{case.name}: {logs[case.name]}"
+        assert len(re.findall(LAUNCH, log)) >= REPLAYS - 1 or name in ONLY_XLA, f"{name}: {log}"
 
 
 if __name__ == "__main__":

@@ -133,7 +133,7 @@ def test_no_token_axes_or_several(case, rng):
 def test_a_wrong_type_is_an_error_that_names_the_op_and_the_type(case, rng):
     args = case.arguments(rng, TOKENS)
     for i, array in enumerate(args):
-        if isinstance(array, np.ndarray):
+        if isinstance(array, np.ndarray) and (case.name, i) != ("attention_masked", 3):  # any type
             dtype = "float32" if (case.name, i) == ("attention", 3) else "bool"  # as labels may be
             wrong = (*args[:i], array.astype(dtype), *args[i + 1 :])
             with pytest.raises(TypeError, match=rf"^[\w.]+: \S+ must .*, got {dtype}"):

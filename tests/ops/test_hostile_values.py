@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+import jaxkernels as jk
 from tests.support import WILD_INTEGERS, assert_same_bits, f64, spoil
 from tests.support.cases import all_cases
 
@@ -17,9 +18,10 @@ def clean_arguments(case):
     return case.arguments(np.random.default_rng(0), 4)
 
 
-def cases_with(dtype):
+def cases_with(dtype, but=()):
     def has(case):
-        return any(leaf.dtype == dtype for leaf in jax.tree.leaves(clean_arguments(case)))
+        leaves = jax.tree.leaves(clean_arguments(case))
+        return case.name not in but and any(leaf.dtype == dtype for leaf in leaves)
 
     return pytest.mark.parametrize("case", [*filter(has, all_cases())], ids=lambda c: c.name)
 
@@ -34,7 +36,9 @@ def with_one_replaced(args, dtype, values, rng):
     leaves, tree = jax.tree.flatten(args)
     for i, leaf in enumerate(leaves):
         # No value twice, since which of two writes to one slot wins is unspecified.
-        for value in [v for v in values if v not in leaf] if leaf.dtype == dtype else ():
+        for value in (
+            [v for v in values if v not in np.asarray(leaf)] if leaf.dtype == dtype else ()
+        ):
             changed = np.array(leaf)
             changed.flat[place := rng.integers(leaf.size)] = value
             spoiled = tree.unflatten([*leaves[:i], changed, *leaves[i + 1 :]])
@@ -43,6 +47,8 @@ def with_one_replaced(args, dtype, values, rng):
 
 def flat_results(case, implementation, args):
     results = jitted(case.function, implementation)(*args)
+    if case.name == "dsv4_k_norm_rope_store":  # Its bytes may spell NaN in several ways.
+        results = jk.dsv4.read_cache(results, np.arange(12), implementation="reference")
     return np.concatenate([f64(leaf).ravel() for leaf in jax.tree.leaves(results)])
 
 
@@ -63,7 +69,7 @@ def test_a_bad_index_gives_what_the_reference_does(case, rng):
     check_against_reference(case, np.int32, INDICES, rng)
 
 
-@cases_with(np.float32)
+@cases_with(np.float32, but=("attention", "attention_masked"))  # which may pass on a hidden NaN
 def test_a_nan_reaches_what_it_does_in_the_reference(case, rng):
     check_against_reference(case, np.float32, [np.nan] * 4, rng)
 

@@ -32,7 +32,7 @@ def draw_problem(seed):
     lengths = [pick(0, 1, 16, *rng.integers(2, 400, 4)) for _ in range(rng.integers(1, 6))]
     queries = None
     if seed % 2:
-        queries = [pick(0, 1, 1, n, n + 2, *rng.integers(2, 80, 2)) for n in lengths]
+        queries = [pick(0, 1, 1, 2, 4, n, n + 2, *rng.integers(2, 80, 2)) for n in lengths]
     options = {
         "window": int(pick(1, 7, 64, 150)),
         "softcap": pick(2.0, 30.0),
@@ -148,6 +148,28 @@ def test_every_split_of_a_long_context_counts():
 def test_one_long_sequence_among_many_short_ones(queries):
     lengths = [30] * 35 + [5000] + [0, 200] * 17 + [70]
     random_problem(lengths, queries, sinks=np.arange(4, dtype=np.float32)).check()
+
+
+# Up to 8 of these queries go with decode, and more with prefill. Both cut a long context.
+few_queries = pytest.mark.parametrize(
+    "queries", [(3,), (8, 2, 1), (9, 5, 40), (70, 0, 3)], ids=lambda queries: str(queries)
+)
+
+
+@few_queries
+@pytest.mark.parametrize("window", [None, 2500])
+@pytest.mark.parametrize("cache_dtype", [None, FP8[0]])
+def test_a_few_queries_on_a_long_context(queries, window, cache_dtype):
+    lengths, sinks = (4098, 1, 2051)[: len(queries)], np.arange(4, dtype=np.float32)
+    random_problem(lengths, queries, window=window, sinks=sinks, cache_dtype=cache_dtype).check()
+
+
+@few_queries
+def test_nan_in_the_last_value_of_a_long_context_reaches_only_the_last_query(queries):
+    problem = random_problem((2300, 40, 70)[: len(queries)], queries)
+    problem.v[(*problem.slot(0, 2299), 1, 3)] = np.nan
+    assert np.isnan(problem.oracle()[0]).sum() == 2
+    problem.check()
 
 
 @both
@@ -316,7 +338,7 @@ def test_bad_arguments(change, error, message):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("queries", [None, (3,)], ids=["decode", "prefill"])
+@pytest.mark.parametrize("queries", [None, (3,), (5,)], ids=["decode", "few", "prefill"])
 def test_a_million_tokens(queries):
     problem = random_problem((1 << 20,), queries, heads=(4, 1), scale=0.4)
     problem.check()

@@ -142,7 +142,7 @@ def test_a_crash_or_a_hang_costs_only_its_cause():
 )
 def test_cached_inputs_are_named(monkeypatch, size, note):
     monkeypatch.setattr(timing, "last_cache", lambda: ("L3", 100))
-    assert harness.Result("row", 1, {}, 1, 0, inputs=size).record()["cached"] == note
+    assert harness.Result("row", 1, {}, 1, 0, inputs=size).record().get("cached") == note
 
 
 def test_a_draw_outside_the_filter_is_an_error():

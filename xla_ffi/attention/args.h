@@ -1,4 +1,4 @@
-// Attention over a paged cache. Dense attention is the case of one page for each sequence.
+// Attention over a paged cache.
 #pragma once
 
 #include "common/device.h"
@@ -13,6 +13,8 @@ inline constexpr int kMaxAttentionIndex = INT32_MAX - (1 << 16);
 
 // On a GPU, heads are padded to a power of two from this, and a partial row has some floats more.
 inline constexpr int kNarrowestTile = 64, kPartialPadding = 4;
+// A GPU's decode takes a sequence with several queries if they fit this many rows of a KV head.
+inline constexpr int kDecodeRows = 16;
 // The fewest keys in a piece of a context that a GPU's prefill has cut.
 inline constexpr int kShortestPiece = 1024;
 
@@ -50,6 +52,7 @@ struct AttentionArgs {
   const int32_t* lengths = nullptr;
   int table_width = 1, capacity = 0;
   const int32_t* starts = nullptr;  // [batches, sequences + 1]; null gives each one token
+  int decode_queries = 1;           // Sequences with more go to prefill.
 
   float scale, softcap = 0;
   int window = INT32_MAX;
@@ -120,7 +123,7 @@ struct AttentionArgs {
   JK_INLINE QueryBlock NumberedBlock(int s, int number, int kv_head, int rows) const {
     const Sequence sequence = Describe(s);
     const int own = number - FirstBlockNumber(s, rows);
-    if (sequence.queries == 1) return {};
+    if (sequence.queries <= decode_queries) return {};
     if (!InRange(own, CeilDiv(sequence.queries * group, rows))) return {};
     return Block(s, sequence, kv_head, own * rows, rows);
   }
@@ -135,8 +138,7 @@ struct AttentionArgs {
   }
 };
 
-// Fills in what both forms of attention take: q, scale, window, softcap and scratch. The cache
-// must be set.
+// Reads q, scale, window, softcap and scratch. The cache must be set.
 void ReadAttentionArgs(const Call& call, AttentionArgs& args);
 
 void Attend(const Device& device, const AttentionArgs& args);

@@ -121,22 +121,15 @@ JK_DEVICE void StartProduct(Accumulator* c, const Tile<T>& a, uint64_t b) {
   }
 }
 
-// Starts c = a · bᵀ as one group. `a` is this warpgroup's rows: a SharedMatrix, or tiles.
-template <typename Left, typename T, int kRows, int kDepth>
-JK_DEVICE void StartScores(Accumulator (&c)[kRows / kTile], const Left& a,
+// Starts c = a · bᵀ as one group. `a` starts at this warpgroup's rows.
+template <typename T, int kLeftRows, int kRows, int kDepth>
+JK_DEVICE void StartScores(Accumulator (&c)[kRows / kTile], SharedMatrix<T, kLeftRows, kDepth> a,
                            SharedMatrix<T, kRows, kDepth> b) {
-  const auto left = [&](int d) {
-    if constexpr (std::is_array_v<Left>) {
-      return a[d / kTile];
-    } else {
-      return Describe(a, 0, d);
-    }
-  };
   BeginProducts();
-  StartProduct<T, kRows / kTile, false>(c, left(0), Describe(b, 0, 0));
+  StartProduct<T, kRows / kTile, false>(c, Describe(a, 0, 0), Describe(b, 0, 0));
 #pragma unroll
   for (int d = kTile; d < kDepth; d += kTile) {
-    StartProduct<T, kRows / kTile, true>(c, left(d), Describe(b, 0, d));
+    StartProduct<T, kRows / kTile, true>(c, Describe(a, 0, d), Describe(b, 0, d));
   }
   CommitProducts();
 }

@@ -60,6 +60,13 @@ def _plain(array: Any, mesh: AbstractMesh) -> Any:
     return reshard(array, mesh, PartitionSpec(*_spec_of(array).partitions))
 
 
+def _on_mesh(array: Any) -> Any:
+    """JAX would reshard an array that is on no mesh, and under `vmap` cannot transpose that."""
+    if not mesh_of([array]).empty or not jax.numpy.issubdtype(array.dtype, jax.numpy.floating):
+        return array
+    return array * jax.numpy.ones((), array.dtype, out_sharding=PartitionSpec())
+
+
 def vary_alike(arrays: Sequence[Any]) -> list[Any]:
     """In a `shard_map`, gives operands matching types. Its transpose sums gradients."""
     own = [jax.typeof(array).manual_axis_type.varying for array in arrays]
@@ -128,7 +135,7 @@ def reference(call: Invocation, *arrays: Any, **options: Any) -> list[Any]:
             lambda *arrays: call.reference(*arrays, **options),
             axes=mesh.explicit_axes,
             out_sharding=[PartitionSpec(*spec.partitions) for spec in wanted],
-        )(*(_plain(array, mesh) for array in arrays))
+        )(*(_plain(_on_mesh(array), mesh) for array in arrays))
     return [reshard(result, mesh, spec) for result, spec in zip(results, wanted, strict=True)]
 
 

@@ -40,11 +40,13 @@ def _scratch(
     workers = min(max(_GPU_BLOCKS // cache.num_kv_heads, 1), sequences * -(-capacity // 64))
     padded_dim = max(CONSTANTS["attention_narrowest_tile"], 1 << (head_dim - 1).bit_length())
     padding = CONSTANTS["attention_partial_padding"]
-    scratch = {"scratch": shared.floats(workers, padding + 2 * heads * (padded_dim + padding))}
-    if query_starts is not None and capacity >= 2 * CONSTANTS["attention_shortest_piece"]:
+    group, tokens = heads // cache.num_kv_heads, 1 if query_starts is None else q.shape[-3]
+    decoded = max(min(CONSTANTS["attention_decode_rows"] // group, tokens), 1)
+    row = padded_dim + padding
+    scratch = {"scratch": shared.floats(workers, padding + 2 * decoded * heads * row)}
+    if tokens > decoded and capacity >= 2 * CONSTANTS["attention_shortest_piece"]:
         # Prefill cuts as many pieces as it has room for, of a block of up to 128 rows.
-        rows = min(q.shape[-3] * heads // cache.num_kv_heads, 128)
-        scratch["partials"] = shared.floats(_GPU_PIECES * rows * (padded_dim + padding))
+        scratch["partials"] = shared.floats(_GPU_PIECES * min(tokens * group, 128) * row)
     return scratch
 
 

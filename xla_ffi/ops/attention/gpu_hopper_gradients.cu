@@ -13,7 +13,6 @@ template <typename H, Pass kPass, bool kScores, bool kValues>
 struct GradientConsumer {
   using T = typename H::T;
   static constexpr int kHeadTiles = H::kHeadDim / kTile, kValueTiles = H::kValueDim / kTile;
-  static constexpr int kSumTiles = kScores * kHeadTiles + kValues * kValueTiles;
   static constexpr int kColumnTiles = kCell / kTile;
   // The held rows stay in shared memory. In registers they would be 1% faster, but ptxas 13.0 may
   // overwrite a product's register operand that a loop still needs.
@@ -102,7 +101,8 @@ struct GradientConsumer {
     StartScores(scores, shared.template Held<0>(item, Group() * kCell), shared.First(number));
     shared.second_ring.WaitForData(number);
     if constexpr (kScores) {
-      StartScores(weight_grads, shared.template Held<1>(item, Group() * kCell), shared.Second(number));
+      StartScores(weight_grads, shared.template Held<1>(item, Group() * kCell),
+                  shared.Second(number));
     }
     Visibility visible;
     if (cell != kSeen) {

@@ -5,6 +5,7 @@ namespace jk {
 
 JK_CONSTANT(attention_narrowest_tile, kNarrowestTile);
 JK_CONSTANT(attention_partial_padding, kPartialPadding);
+JK_CONSTANT(attention_decode_rows, kDecodeRows);
 JK_CONSTANT(attention_shortest_piece, kShortestPiece);
 
 JK_HANDLER(paged_attention) {

@@ -5,9 +5,10 @@
 
 namespace jk::gpu {
 
-// Sequences with exactly one query.
+// Sequences with up to `decode_queries`.
 void Decode(const Device& device, const TiledArgs& args);
-// Any sequence. The Hopper kernel returns false if the GPU or the case is not one of its own.
+// The other sequences. The Hopper kernel returns false if the GPU or the case is not one of its
+// own.
 void Prefill(const Device& device, const TiledArgs& args);
 bool PrefillOnHopper(const Device& device, const TiledArgs& args);
 // Padding, malformed starts and unfinished rows; or, with `every_row`, all of the work.

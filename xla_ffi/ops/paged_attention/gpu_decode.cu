@@ -15,10 +15,10 @@ constexpr int kStartCost = 1;  // what starting on a sequence costs, in units
 // Where the pieces of a cut sequence are. Worker w keeps its first piece, if that continues a
 // sequence, in partial 0, and a piece that starts a sequence in partial 1.
 struct alignas(16) Cut {
-  int token, first_worker, pieces;
+  int token, queries, first_worker, pieces;
 };
 
-// A row of scratch is a Cut, then [2, heads] partials.
+// A row of scratch is a Cut, then [2, decode_queries, heads] partials.
 constexpr int kCutFloats = sizeof(Cut) / sizeof(float);
 static_assert(kCutFloats == kPartialPadding);
 
@@ -27,9 +27,10 @@ JK_DEVICE Cut& CutAt(const TiledArgs& args, int row) {
 }
 
 template <int kDim>
-JK_DEVICE float* PartialAt(const TiledArgs& args, int worker, bool starts_sequence, int head) {
-  const int64_t row = (starts_sequence ? args.heads : 0) + head;
-  return args.scratch + worker * args.scratch_floats + kCutFloats + row * kPartialFloats<kDim>;
+JK_DEVICE float* PartialAt(const TiledArgs& args, int worker, bool starts_sequence, int row) {
+  row += starts_sequence ? args.decode_queries * args.heads : 0;
+  return args.scratch + worker * args.scratch_floats + kCutFloats +
+         int64_t{row} * kPartialFloats<kDim>;
 }
 
 // Short rows come 32 keys at a time, which halves the work that each step repeats.
@@ -38,7 +39,7 @@ constexpr int kBestKeyTiles = F::kDim * sizeof(typename F::Stored) <= 128 && !F:
 
 template <typename F, int kKeyTiles>
 struct Shape {
-  using Queries = SharedMatrix<typename F::Operand, kTile, F::kDim>;
+  using Queries = SharedMatrix<typename F::Operand, kDecodeRows, F::kDim>;
   static constexpr int kRowBytes = F::kDim * sizeof(typename F::Stored);
   static constexpr int kKeys = kKeyTiles * kTile, kTileBytes = kKeys * kRowBytes;
   static constexpr int kHeaderBytes = Queries::kBytes + 128;  // and InterleaveQueries' factors
@@ -55,11 +56,15 @@ struct Shape {
 
 // Tiles start at multiples of 16 keys, wherever a window does.
 JK_DEVICE int FirstTileKey(const TiledArgs& args, const Sequence& sequence) {
-  return args.FirstKey(sequence.length - 1) / kTile * kTile;
+  return args.FirstKey(sequence.length - sequence.queries) / kTile * kTile;
+}
+
+JK_DEVICE bool Decodes(const TiledArgs& args, const Sequence& sequence) {
+  return InRange(sequence.queries - 1, args.decode_queries);
 }
 
 JK_DEVICE int Units(const TiledArgs& args, const Sequence& sequence) {
-  if (sequence.queries != 1) return 1;
+  if (!Decodes(args, sequence)) return 1;
   return Max(CeilDiv(sequence.length - FirstTileKey(args, sequence), kUnit), 1);
 }
 
@@ -140,6 +145,7 @@ JK_DEVICE void AttendPiece(const TiledArgs& args, const QueryBlock& block, char*
     SyncWarp();
   }
 
+  if (block.rows > args.group) MarkSpoiltRows(attention.softmax[0], attention.out[0]);
   StorePartialRows<F>(reinterpret_cast<float*>(ring), block.rows, attention.softmax[0],
                       attention.out[0]);
 }
@@ -167,11 +173,12 @@ __global__ void __launch_bounds__((Shape<F, kKeyTiles>::kThreads),
     const int units = Units(args, sequence);
     const int first = Max(share.begin - start, 0), last = Min(share.end - start, units);
     const bool whole = first == 0 && last == units;
-    const bool has_work = first < last && sequence.queries == 1;
+    const bool has_work = first < last && Decodes(args, sequence);
     const auto note_cut = [&, pieces = (start + units - 1) / share.size - worker + 1] {
       if (!keeps_cuts || first != 0 || (whole && !by_sequence)) return;
       AwaitEarlierKernels();
-      CutAt(args, by_sequence ? s : worker) = {sequence.first_token, worker, pieces};
+      CutAt(args, by_sequence ? s : worker) = {sequence.first_token, sequence.queries, worker,
+                                               pieces};
     };
     start += units + kStartCost;
     if (!has_work) {
@@ -181,8 +188,10 @@ __global__ void __launch_bounds__((Shape<F, kKeyTiles>::kThreads),
 
     QueryBlock block = args.Block(s, sequence, blockIdx.y, blockIdx.x * kTile, kTile);
     const int origin = FirstTileKey(args, sequence);
-    block.clear_begin = block.begin = Max(block.begin, origin + first * kUnit);
-    block.clear_end = block.end = Min(block.end, origin + last * kUnit);
+    block.begin = Max(block.begin, origin + first * kUnit);
+    block.end = Min(block.end, origin + last * kUnit);
+    block.clear_begin = Max(block.clear_begin, block.begin);
+    block.clear_end = Min(block.clear_end, block.end);
     AttendPiece<F, kKeyTiles>(args, block, shared);
     note_cut();
     __syncthreads();
@@ -197,11 +206,12 @@ __global__ void __launch_bounds__((Shape<F, kKeyTiles>::kThreads),
             reinterpret_cast<float*>(shared + S::kHeaderBytes + warp * S::kRingBytes);
         sum.Add(Partial<F>::Read(rows + row * kPartialFloats<F::kDim>, d));
       }
-      const int head = block.kv_head * args.group + block.first_row + row;
+      const TiledArgs::Row at = args.Locate(block, row);
       if (whole) {
-        sum.Finish(args, sequence.first_token, head, d);
+        sum.Finish(args, at.token, at.head, d);
       } else {
-        sum.Write(PartialAt<F::kDim>(args, worker, first == 0, head), d);
+        const int own = at.index - sequence.first_token * args.heads;
+        sum.Write(PartialAt<F::kDim>(args, worker, first == 0, own), d);
       }
     }
     __syncthreads();
@@ -219,11 +229,11 @@ __global__ void __launch_bounds__(kMergeThreads)
   AwaitEarlierKernels();
   const Cut cut = CutAt(args, blockIdx.y);
   if (cut.pieces <= 1) return;
-  const int d = threadIdx.x * 4, team = threadIdx.y, head = blockIdx.x * blockDim.z + threadIdx.z;
-  const int pieces = head < args.heads ? cut.pieces : 0;
+  const int d = threadIdx.x * 4, team = threadIdx.y, row = blockIdx.x * blockDim.z + threadIdx.z;
+  const int pieces = row < cut.queries * args.heads ? cut.pieces : 0;
 
   Partial<F> sum = SumPartials<F>(team, pieces, teams, d, [&](int piece) {
-    return PartialAt<F::kDim>(args, cut.first_worker + piece, piece == 0, head);
+    return PartialAt<F::kDim>(args, cut.first_worker + piece, piece == 0, row);
   });
   float* rows = DynamicShared<float>() + threadIdx.z * teams * kPartialFloats<F::kDim>;
   sum.Write(rows + team * kPartialFloats<F::kDim>, d);
@@ -232,7 +242,8 @@ __global__ void __launch_bounds__(kMergeThreads)
   for (int other = 1; other < teams; ++other) {
     sum.Add(Partial<F>::Read(rows + other * kPartialFloats<F::kDim>, d));
   }
-  sum.Finish(args, cut.token, head, d);
+  const int query = cut.queries > 1 ? row / args.heads : 0;
+  sum.Finish(args, cut.token + query, row - query * args.heads, d);
 }
 
 template <typename F>
@@ -242,7 +253,7 @@ void LaunchMerge(const Device& device, const TiledArgs& args, unsigned workers) 
   // Few sequences are cut into many pieces each, and many into few.
   const unsigned teams = Min<unsigned>(NextPowerOfTwo(CeilDiv(workers, 8 * cuts)), kTeamsPerBlock);
   const dim3 block(kTeamThreads, teams, kTeamsPerBlock / teams);
-  const dim3 grid(CeilDiv(args.heads, block.z), cuts);
+  const dim3 grid(CeilDiv(args.decode_queries * args.heads, block.z), cuts);
   LaunchEarly(MergeKernel<F>,
               {grid, block, kTeamsPerBlock * kPartialFloats<F::kDim> * sizeof(float)}, device, args,
               int(teams));
@@ -251,7 +262,8 @@ void LaunchMerge(const Device& device, const TiledArgs& args, unsigned workers) 
 template <typename F, int kKeyTiles>
 void LaunchDecode(const Device& device, const TiledArgs& args) {
   using S = Shape<F, kKeyTiles>;
-  Require(args.scratch_floats >= kCutFloats + int64_t{2} * args.heads * kPartialFloats<F::kDim> &&
+  Require(args.scratch_floats >= kCutFloats + int64_t{2} * args.decode_queries * args.heads *
+                                                  kPartialFloats<F::kDim> &&
               args.scratch_floats % 4 == 0 && Aligned(args.scratch),
           "scratch does not fit the decode kernel");
   Require(int64_t{args.AllSequences()} * (args.capacity / kUnit + 2 + kStartCost) < 1 << 30,

@@ -35,6 +35,10 @@ struct Partial {
   }
 
   JK_DEVICE void Finish(const TiledArgs& args, int token, int head, int d) {
+    if (args.starts && sums.peak == UnfinishedLse()) {
+      if (d == 0) args.lse[token * args.heads + head] = UnfinishedLse();
+      return;
+    }
     float factor = sums.Reciprocal(args.sinks, head);
     if (F::kFp8) factor *= args.cache.v.Scale(args.by_group.Quotient(head));
 #pragma unroll
@@ -60,6 +64,16 @@ JK_DEVICE Partial<F> SumPartials(int first, int end, int stride, int d, Address 
     for (const Partial<F>& partial : loaded) sum.Add(partial);
   }
   return sum;
+}
+
+// For blocks in which some rows hide keys that others see. The mark survives Partial::Add.
+template <int kTiles>
+JK_DEVICE void MarkSpoiltRows(TileSoftmax& softmax, Accumulator (&out)[kTiles]) {
+  const RowFactors spoilt = Spoilt(out);
+#pragma unroll
+  for (int r = 0; r < kLaneRows; ++r) {
+    if (spoilt.of[r] != 0) softmax.rows[r].peak = UnfinishedLse();
+  }
 }
 
 // Stores the first `count` of a warp's 16 rows.

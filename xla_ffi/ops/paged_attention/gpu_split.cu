@@ -60,11 +60,7 @@ __global__ void __launch_bounds__(kThreads)
       return splits.PartialAt<F::kDim>(args, cut.first_piece + piece, kv_head, row);
     });
     const TiledArgs::Row at = args.Locate(block, row);
-    if (sum.sums.peak != UnfinishedLse()) {
-      sum.Finish(args, at.token, at.head, d);
-    } else if (d == 0) {
-      args.lse[at.index] = UnfinishedLse();
-    }
+    sum.Finish(args, at.token, at.head, d);
   }
 }
 

@@ -86,11 +86,7 @@ struct Splits {
                        TileSoftmax softmax, Accumulator (&out)[F::kDim / kTile],
                        OutputStage stage) const {
     if (block.piece < 0) return StoreRows<F>(args, block, first_row, softmax, out, stage);
-    const RowFactors spoilt = Spoilt(out);
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
-      if (spoilt.of[r] != 0) softmax.rows[r].peak = UnfinishedLse();
-    }
+    MarkSpoiltRows(softmax, out);
     StorePartialRows<F>(PartialAt<F::kDim>(args, block.piece, block.kv_head, first_row),
                         block.rows - first_row, softmax, out);
   }
