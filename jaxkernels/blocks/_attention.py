@@ -44,6 +44,7 @@ def self_attention(
     cache: jk.KVCache | None = None,
     pages: Pages | None = None,
     implementation: Implementation = None,
+    sinks: jax.Array | None = None,
     **rope_options: Any,
 ) -> tuple[Any, jk.KVCache | None]:
     """Packed QKV, RoPE, causal attention and the output projection. Returns `(y, cache)`.
@@ -51,6 +52,7 @@ def self_attention(
     With no cache, `x` is `[..., T, width]` and the result is differentiable. With `cache` and
     `pages`, `x` is `[T, width]`, and its keys and values are stored before they are attended to.
 
+    `sinks` is as in `attention`.
     `rope_options` go to `rope_qkv`. Among them, `weight_offset` is that of Q's and K's norms.
     """
     if (cache is None) != (pages is None):
@@ -71,7 +73,7 @@ def self_attention(
         **rope_options,
     )
     scores: dict[str, Any] = dict(
-        scale=scale, window=window, softcap=softcap, implementation=implementation
+        scale=scale, window=window, softcap=softcap, sinks=sinks, implementation=implementation
     )
 
     branch = x if isinstance(x, Branch) else Branch(x)

@@ -23,6 +23,7 @@ from jaxkernels.nnx._layers import (
     as_projection,
     default_kernel_init,
     promote,
+    sharded_param,
 )
 from jaxkernels.nnx._variables import PagedCache
 
@@ -32,10 +33,13 @@ class Attention(nnx.Module):
 
     For tensor parallelism, `shard_axis` names a mesh axis and `shards` is its size.
 
-    `norm_offset` is added to the weights of Q's and K's norms.
+    `norm_offset` is added to the weights of Q's and K's norms. With `use_sinks`, the layer learns
+    a sink for each head, as `attention` takes them.
     """
 
-    norm_offset = 0.0  # for a layer that was pickled without one
+    # For a layer that was pickled without these.
+    norm_offset = 0.0
+    sinks: nnx.Param | None = None
 
     def __init__(
         self,
@@ -59,6 +63,7 @@ class Attention(nnx.Module):
         shard_axis: str | None = None,
         implementation: Implementation = None,
         norm_offset: float = 0.0,
+        use_sinks: bool = False,
         rngs: nnx.Rngs,
     ):
         self.num_heads = num_heads
@@ -104,6 +109,8 @@ class Attention(nnx.Module):
         )
         self.q_norm = nnx.data(norm() if qk_norm else None)
         self.k_norm = nnx.data(norm() if qk_norm else None)
+        if use_sinks:
+            self.sinks = sharded_param(jnp.zeros(num_heads, param_dtype), (shard_axis,))
         self.cache: PagedCache | None = nnx.data(None)
 
     def packed_rows(self) -> dict[str, tuple[int, ...]]:
@@ -153,6 +160,7 @@ class Attention(nnx.Module):
             scale=self.scale,
             window=self.window,
             softcap=self.softcap,
+            sinks=None if self.sinks is None else self.sinks.get_value(),
             shards=self.shards,
             segment_ids=segment_ids,
             cache=None if cache is None else cache.get_value(),

@@ -118,7 +118,8 @@ def _head_dim(config):
 
 
 def _rope(config):
-    return {"rope_theta": config.get("rope_theta"), **(config.get("rope_parameters") or {})}
+    rope = config.get("rope_parameters") or {}
+    return {"rope_theta": config.get("rope_theta"), **rope.get("full_attention", rope)}
 
 
 def oracle_logits(config, weights, tokens):
@@ -161,8 +162,13 @@ def oracle_logits(config, weights, tokens):
     )
 
 
+def _architecture(config):
+    kind = config["model_type"]
+    return {"mistral": "llama", "gemma3_text": "gemma3"}.get(kind, kind)
+
+
 def gguf_names(config, weights):
-    architecture = gguf.MODEL_ARCH[config["model_type"].upper()]
+    architecture = gguf.MODEL_ARCH[_architecture(config).upper()]
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     return {name: names.get_name(name, try_suffixes=(".weight", ".bias")) for name in weights}
 
@@ -170,7 +176,7 @@ def gguf_names(config, weights):
 def gguf_row_order(config, name, rows):
     """Row `i` of the GGUF tensor is row `order[i]` of transformers'."""
     order, size = np.arange(rows), _head_dim(config)
-    if config["model_type"] == "llama" and ("q_proj" in name or "k_proj" in name):
+    if _architecture(config) == "llama" and ("q_proj" in name or "k_proj" in name):
         return order - order % size + order % size // 2 + order % 2 * (size // 2)
     return order
 
@@ -195,7 +201,7 @@ def write_gguf(
     path, config, weights, types="F32", *, tokenizer=None, pre=None, edit=None, **writer_options
 ):
     """Returns the weights as the file holds them. `types` is one type, or one for each role."""
-    writer = gguf.GGUFWriter(path, config["model_type"], **writer_options)
+    writer = gguf.GGUFWriter(path, _architecture(config), **writer_options)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -213,6 +219,7 @@ def write_gguf(
         writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
     if rope.get("rope_type") == "llama3":
         writer.add_tensor("rope_freqs.weight", _llama3_factors(rope, _head_dim(config)))
+    _add_family_settings(writer, config)
     if tokenizer:
         _add_tokenizer(writer, tokenizer, pre, config)
 
@@ -222,9 +229,10 @@ def write_gguf(
         kind = types if isinstance(types, str) else types.get(role, "Q8_0")
         qtype = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
         order = gguf_row_order(config, name, len(weight))
-        data = _encode(weight[order], qtype)
+        offset = config["model_type"] == "gemma3_text" and "norm" in name
+        data = _encode(weight[order] + offset, qtype)
         writer.add_tensor(gguf_name, data, raw_dtype=qtype)
-        stored[name] = gguf.quants.dequantize(data, qtype)[np.argsort(order)]
+        stored[name] = gguf.quants.dequantize(data, qtype)[np.argsort(order)] - offset
     if edit:
         edit(writer)
     writer.write_header_to_file()
@@ -232,6 +240,25 @@ def write_gguf(
     writer.write_tensors_to_file()
     writer.close()
     return stored
+
+
+def _add_family_settings(writer, config):
+    kind, rope = config["model_type"], _rope(config)
+    if kind in ("mistral", "phi3", "gemma3_text"):
+        writer.add_sliding_window(config["sliding_window"] or 0)
+    if kind == "gemma3_text":
+        writer.add_sliding_window_pattern([t.startswith("sliding") for t in config["layer_types"]])
+        writer.add_rope_freq_base_swa(config["rope_parameters"]["sliding_attention"]["rope_theta"])
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(rope["factor"])
+    if kind == "phi3":
+        original = config["original_max_position_embeddings"]
+        stretch = config["max_position_embeddings"] / original
+        writer.add_rope_dimension_count(int(_head_dim(config) * rope["partial_rotary_factor"]))
+        writer.add_rope_scaling_orig_ctx_len(original)
+        writer.add_rope_scaling_attn_factors(np.sqrt(1 + np.log(stretch) / np.log(original)))
+        for name in ("long", "short"):
+            writer.add_tensor(f"rope_factors_{name}.weight", np.float32(rope[f"{name}_factor"]))
 
 
 def _llama3_factors(rope, size):

@@ -1,5 +1,7 @@
 """The framework-free blocks, put together by hand into a model."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import pytest
 import jaxkernels as jk
 from jaxkernels import blocks
 from tests.models.model_files import DATA, read_folder, recorded
+from tests.support import normal
 
 HEADS = {"num_heads": 2, "num_kv_heads": 2}
 
@@ -84,3 +87,18 @@ def test_the_tuples_serialise_in_an_exported_program():
     tree = weights_of("separate", 1), blocks.Stream(x), blocks.Pages(x, x, x)
     stored = jax.export.export(jax.jit(lambda tree: tree))(tree).serialize()
     jax.tree.map(np.testing.assert_array_equal, jax.export.deserialize(stored).call(tree), tree)
+
+
+def test_each_norm_of_a_block_has_its_own_offset(rng):
+    x, table = normal(rng, (5, 64)), jk.rope_table(32, 5)
+    plain, own, head = weights_of("packed", 1)["attention"], normal(rng, 64), normal(rng, (2, 32))
+
+    def block(own, head, **offsets):
+        weights = plain._replace(qk_norm=None if head is None else tuple(head))
+        return blocks.attention_block(x, own, weights, np.arange(5), table, **HEADS, **offsets)[0]
+
+    close = functools.partial(np.testing.assert_allclose, atol=1e-4)
+    close(block(own, head, norm_offset=1), block(own + 1, head))
+    close(block(own, head, weight_offset=1), block(own, head + 1))
+    with pytest.raises(ValueError, match="pass norm_offset"):
+        block(own, None, weight_offset=1)

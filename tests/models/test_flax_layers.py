@@ -209,3 +209,25 @@ def test_remat_keeps_what_a_swapped_in_layer_changes():
 def test_bad_arguments(make, message):
     with pytest.raises(ValueError, match=message):
         make(nnx.Rngs(0))
+
+
+def test_sinks_are_learnt_and_reach_the_cache_s_attention_too():
+    rope, positions = jkn.RotaryEmbedding(8, 6), np.arange(6)
+    layer = jkn.DecoderBlock(32, 8, 4, 2, use_sinks=True, rngs=nnx.Rngs(0)).attention
+    layer.sinks[...] = sinks = jnp.array([0.0, 1.0, -2.0, 3.0])
+
+    def plain(sinks):
+        qkv = X[0] @ layer.qkv.weight[...].T
+        q, k, v = jk.rope_qkv(qkv, positions, rope.table[...], num_heads=4, num_kv_heads=2)
+        scores = jnp.einsum("qhd,khd->hqk", q, k.repeat(2, 1)) / 8**0.5
+        odds = jnp.exp(scores) * np.tri(6)
+        odds /= odds.sum(-1, keepdims=True) + jnp.exp(sinks)[:, None, None]
+        heads = jnp.einsum("hqk,khd->qhd", odds, v.repeat(2, 1))
+        return heads.reshape(6, 32) @ layer.out.weight[...].T
+
+    np.testing.assert_allclose(layer(X[0], rope), plain(sinks), atol=1e-5)
+    gradient = nnx.grad(lambda layer: layer(X[0], rope).sum())(layer)["sinks"][...]
+    np.testing.assert_allclose(gradient, jax.grad(lambda s: plain(s).sum())(sinks), atol=1e-4)
+    layer.init_cache(1, 8)
+    pages = blocks.Pages(positions, np.array([[0]]), np.array([6]), np.array([0, 6]))
+    np.testing.assert_allclose(layer(X[0], rope, positions, pages=pages), plain(sinks), atol=1e-5)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +13,17 @@ from flax import nnx
 from jaxkernels import blocks, models
 from jaxkernels.models._engine import generate as _generate
 from jaxkernels.models._engine import steps as _steps
-from tests.models.model_files import DATA, SMOLLM2, edited_copy, recorded, smollm2_folder, tiny
+from tests.models.model_files import (
+    DATA,
+    SMOLLM2,
+    edited_copy,
+    read_folder,
+    recorded,
+    smollm2_folder,
+    tiny,
+    write_folder,
+)
 from tests.support import kernels, strict_promotion
-
-
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3"])
-def test_greedy_ids_equal_transformers(name):
-    expected = recorded(name)
-    ids = models.generate(tiny(name), expected["prompts"], max_new_tokens=20, stop_ids=())
-    assert ids == expected["greedy"]
 
 
 def test_smollm2_greedy_ids_equal_transformers():
@@ -160,6 +163,17 @@ def test_a_decode_step_is_six_calls_a_layer_or_one_in_all(batch):
     if "cuda" in jax.devices()[0].client.platform_version:
         expected = {"fuse": 1}
     assert kernels(steps.decode.lower(weights, state, request, 1).compile()) == expected
+
+
+def test_large_key_biases_warn_of_an_fp8_cache(tmp_path):
+    config, weights = read_folder(DATA / "qwen2")
+    options = {"max_new_tokens": 1, "cache_dtype": jnp.float8_e4m3fn}
+    with warnings.catch_warnings(action="error"):
+        models.stream(tiny("qwen2"), [[1]], **options)
+    weights["model.layers.1.self_attn.k_proj.bias"][3] = 150
+    model = models.load(write_folder(tmp_path, config, weights))
+    with pytest.warns(UserWarning, match="FP8 cache is too coarse.*bias reaches 150"):
+        models.stream(model, [[1]], **options)
 
 
 def test_strict_promotion_changes_nothing():

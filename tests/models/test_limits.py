@@ -70,6 +70,10 @@ def test_files_past_the_limits(tmp_path):
         path = sparse(edited_copy("qwen3", tmp_path / name) / name, struct.pack("<Q", 99 * 10**6))
         cases[str(path.parent), "{{ 1 }}"] = message
 
+    for key in ("num_hidden_layers", "max_position_embeddings", "vocab_size", "head_dim"):
+        source = edited_copy("qwen3", tmp_path / key, **{key: 10**9})
+        cases[str(source), "{{ 1 }}"] = f"{key} = 1000000000 is over the limit"
+
     done = subprocess.run(
         [sys.executable, "-c", SCRIPT],
         input=json.dumps([*cases]),

@@ -25,13 +25,6 @@ from tests.models.model_files import (
 forward = jax.jit(lambda model, *args, **options: model(*args, **options))
 
 
-@pytest.mark.parametrize("name", ["llama", "llama-biased", "qwen2", "qwen3"])
-def test_logits_equal_transformers(name):
-    expected = recorded(name)
-    logits = forward(tiny(name), expected["tokens"])
-    np.testing.assert_allclose(logits, expected["logits"], atol=1e-4)
-
-
 @pytest.mark.parametrize(("scaling", "expected"), json.loads((DATA / "scalings.json").read_text()))
 def test_rope_scalings_equal_transformers(tmp_path, scaling, expected):
     folder = edited_copy("llama-biased", tmp_path, drop=["rope_parameters"], rope_scaling=scaling)
@@ -46,6 +39,56 @@ def test_a_stored_head_is_tied_only_if_it_is_a_copy(tmp_path, factor):
     model, expected = models.load(write_folder(tmp_path, config, weights)), recorded("llama-biased")
     assert (model.head is None) == (factor == 1)
     np.testing.assert_allclose(model(expected["tokens"]), factor * expected["logits"], atol=2e-4)
+
+
+@pytest.mark.parametrize("form", ["only the head", "no prefix", "old buffers", "an extra tensor"])
+def test_other_checkpoints_that_transformers_loads(tmp_path, form, recwarn):
+    config, weights = read_folder(DATA / "llama-biased")
+    if form == "only the head":
+        weights["lm_head.weight"] = weights.pop("model.embed_tokens.weight")
+    elif form == "no prefix":
+        weights = {name.removeprefix("model."): weight for name, weight in weights.items()}
+    elif form == "old buffers":
+        weights["model.layers.0.self_attn.rotary_emb.inv_freq"] = np.ones(16, np.float32)
+    else:
+        weights["v_head.summary.weight"] = np.ones((1, 64), np.float32)
+    model, expected = models.load(write_folder(tmp_path, config, weights)), recorded("llama-biased")
+    np.testing.assert_allclose(forward(model, expected["tokens"]), expected["logits"], atol=1e-4)
+    assert ["v_head" in str(warning.message) for warning in recwarn] == [True] * ("extra" in form)
+
+
+def test_attn_factor_multiplies_yarn_s_own_and_an_unknown_key_warns(tmp_path):
+    def table(name, **more):
+        scaling = {"rope_type": "yarn", "factor": 4.0, **more}
+        folder = edited_copy("llama", tmp_path / name, rope_scaling=scaling)
+        return models.load(folder).rope.table.get_value()
+
+    scaled = table("scaled", attn_factor=0.87825)
+    np.testing.assert_allclose(scaled[0, 0], 1, rtol=1e-4)  # the cosine at position 0
+    with pytest.warns(UserWarning, match="no effect: rope_scaling.novel"):
+        np.testing.assert_allclose(0.87825 * table("plain", novel=3), scaled, atol=1e-6)
+
+
+def test_dropout_loads_with_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="attention_dropout has no effect: there is no dropout"):
+        model = models.load(edited_copy("llama", tmp_path, attention_dropout=0.1))
+    assert model.config == tiny("llama").config
+
+
+def test_a_folder_with_an_adapter_is_not_taken_for_its_base_model(tmp_path):
+    folder = edited_copy("llama", tmp_path)
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(ValueError, match=r"holds adapter_config\.json.*merge_and_unload"):
+        models.load(folder)
+
+
+def test_64_bit_ids_and_positions_do_not_wrap():
+    model, good = tiny("qwen3"), np.array([[1, 1], [1, 1]])
+    bad = good + np.array([[2**32], [0]])
+    for logits in (model(bad), model(bad.tolist()), model(good, bad)):
+        assert np.isnan(logits[0]).all() and np.isfinite(logits[1]).all()
+    with pytest.raises(ValueError, match="prompt 0 holds id 4294967297"):
+        models.generate(model, bad, max_new_tokens=1)
 
 
 def test_reference_logits_equal_transformers():

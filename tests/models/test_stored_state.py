@@ -4,10 +4,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
+import pytest
 from flax import nnx, serialization
 
 import jaxkernels as jk
 from jaxkernels import blocks, linen, models
+from tests.models import record_release
 from tests.models.model_files import DATA, read_folder, write_gguf
 from tests.support import assert_same_bits, normal
 from tests.support.quantized import random_tensor
@@ -121,3 +124,20 @@ def test_flaxs_serialisation_keeps_every_field(rng):
     restored = serialization.from_bytes(blank, stored)
     assert jax.tree.structure(restored) == jax.tree.structure(saved)
     assert_same_bits(restored, saved)
+
+
+@pytest.mark.parametrize("library", ["orbax", "flax"])
+def test_state_of_format_1_restores_whole_and_gives_the_same_logits(library):
+    with jax.default_device(jax.devices("cpu")[0]):  # where the logits were recorded
+        folder, model = DATA / "format-1", record_release.make_model(seed=2)
+        state = nnx.state(model)
+        if library == "orbax":
+            with ocp.StandardCheckpointer() as checkpointer:
+                state = checkpointer.restore(folder / "orbax", state)
+        else:
+            stored, blank = (folder / "state.msgpack").read_bytes(), nnx.to_pure_dict(state)
+            assert shapes(serialization.msgpack_restore(stored)) == shapes(blank)
+            nnx.replace_by_pure_dict(state, serialization.from_bytes(blank, stored))
+        nnx.update(model, state)
+        logits = record_release.logits(model)
+    np.testing.assert_allclose(logits, np.load(folder / "logits.npy"), atol=1e-5)

@@ -115,3 +115,24 @@ def test_the_lora_example_learns(capsys):
     losses = runpy.run_path(EXAMPLES / "lora.py")["main"](arguments)
     assert losses[-1] < 0.7 * losses[0]
     assert "after:" in capsys.readouterr().out
+
+
+def test_a_second_adapter_is_refused_and_changes_nothing():
+    model = models.load(DATA / "qwen3")
+    models.add_lora(model, 2, targets=["down"], rngs=nnx.Rngs(0))
+    before = jax.tree.structure(model)
+    with pytest.raises(ValueError, match="add_lora: down already has an adapter"):
+        models.add_lora(model, 2, rngs=nnx.Rngs(0))
+    assert jax.tree.structure(model) == before
+
+
+def test_remat_follows_a_policy():
+    def saved_values(remat):
+        model = models.load(DATA / "qwen3", dtype="float32", remat=remat)
+        return len(jax.tree.leaves(jax.eval_shape(lambda m: jax.vjp(loss, m)[1], model)))
+
+    policies = jax.checkpoint_policies
+    assert saved_values(True) == saved_values(policies.nothing_saveable)
+    assert saved_values(True) < saved_values(policies.everything_saveable)
+    with pytest.raises(TypeError, match="load: remat must be a bool or"):
+        models.load(DATA / "qwen3", remat="full")

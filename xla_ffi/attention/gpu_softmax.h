@@ -67,8 +67,22 @@ struct TileSoftmax {
   JK_DEVICE void Absorb(Accumulator (&scores)[kTiles], RowFactors scale) {
     constexpr float kLift = kWarpSize == 64 ? 14 : 0, kHeadroom = kLift ? 15.5f : 6;
     constexpr float kHugePeak = 1 << 20;
-    RowFactors peak = RowFactors::All(-Infinity());
-    ForElements(scores, [&](float& x, int r, int) { peak.of[r] = fmaxf(peak.of[r], x); });
+    // Several chains for each row, since one would wait for each of its own steps.
+    constexpr int kChains = Min(kTiles, 4);
+    RowFactors peaks[kChains], &peak = peaks[0];
+#pragma unroll
+    for (int t = 0; t < kTiles; ++t) {
+#pragma unroll
+      for (int e = 0; e < kLaneElements; ++e) {
+        float& own = peaks[t % kChains].of[RowSlot(e)];
+        own = t < kChains && e == 2 * RowSlot(e) ? scores[t].x[e] : fmaxf(own, scores[t].x[e]);
+      }
+    }
+#pragma unroll
+    for (int i = kLaneRows; i < kChains * kLaneRows; ++i) {
+      peak.of[i % kLaneRows] =
+          fmaxf(peak.of[i % kLaneRows], peaks[i / kLaneRows].of[i % kLaneRows]);
+    }
     float base[kLaneRows];
     bool huge = false;
 #pragma unroll

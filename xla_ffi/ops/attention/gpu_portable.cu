@@ -169,12 +169,16 @@ class Block {
   // body(d) for each tile of a slice that holds any of the `dim` elements left in the head.
   template <typename Body>
   JK_DEVICE static void ForDims(int dim, Body body) {
-    if constexpr (S::kAnyDim) {
+    if constexpr (std::is_same_v<T, float>) {  // Each of its products is long already.
 #pragma unroll 1
       for (int d = 0; d < Min(dim, kDim); d += 2 * kTile) body(d), body(d + kTile);
     } else {
 #pragma unroll
-      for (int d = 0; d < kDim; d += kTile) body(d);
+      for (int first = 0; first < kDim; first += 4 * kTile) {
+        if (S::kAnyDim && first >= Max(dim, 128)) break;
+#pragma unroll
+        for (int d = 0; d < 4 * kTile; d += kTile) body(first + d);
+      }
     }
   }
 

@@ -106,7 +106,11 @@ struct Sight {
       const int64_t row = TableRow(item.batch, query_head, item.first_row);
       return flags[row * ColumnCells() + column / kCell];
     }
-    const int first = column / kCell * kCell;
+    const int first = column & -kCell, lead = first - item.first_row;
+    if (lead - kItemRows >= lowest && lead + kCell <= highest && first + kCell <= columns &&
+        item.first_row + kCell < rows) {
+      return kSeen | kSeen << kFlagBits;  // as most cells are
+    }
     return BandFlags(item.first_row, first) | BandFlags(item.first_row + kCell, first) << kFlagBits;
   }
 
