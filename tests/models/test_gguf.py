@@ -144,6 +144,8 @@ def test_any_truncation_is_an_error(path):
         (b"GGUF", 12, struct.pack("<Q", 2**40), "1099511627776 keys"),
         (b"GGUF", 20, struct.pack("<Q", 2**63), "truncated or corrupt"),
         (b"general.architecture", 0, struct.pack("<I", 77), "77"),
+        (b"general.architecture", -3, b"\x1b", r"impossible name 'general.architect\\x1bre'"),
+        (b"token_embd.weight", -2, b"\n", "impossible name"),
         (b"general.architecture", 12, b"mamba", "'mamba' is not supported"),
         (b"tokenizer.ggml.tokens", 8, struct.pack("<Q", 2**50), "truncated or corrupt"),
         (b"tokenizer.ggml.token_type", 8, struct.pack("<Q", 2**62), "truncated or corrupt"),

@@ -253,6 +253,15 @@ def test_memory_is_linear_in_the_length(every_option, dtype):
     assert compile_for(run, x, ids).memory_analysis().temp_size_in_bytes < length**2 / 4
 
 
+def test_64_bit_segment_ids_take_linear_memory():
+    length = 1 << 15
+    with jax.enable_x64():
+        x = jax.ShapeDtypeStruct((1, length, 1, 64), np.float32)
+        ids = jax.ShapeDtypeStruct((1, length), np.int64)
+        compiled = compile_for(lambda x, ids: jk.attention(x, x, x, segment_ids=ids), x, ids)
+    assert compiled.memory_analysis().temp_size_in_bytes < 1000 * length
+
+
 def test_vmap_does_not_copy_a_mask_that_examples_share():
     length = 1 << 15
     x = jax.ShapeDtypeStruct((2, 2, length, 2, 8), np.float32)

@@ -5,6 +5,7 @@ import pytest
 
 import jaxkernels as jk
 from tests.support import assert_rows_close, f64, normal
+from tests.support.dense_attention import Problem
 
 KEYS = 2048
 
@@ -37,3 +38,17 @@ def test_attention(op, gap, rng):
         rows = np.tile(q, (count * queries, 1, 1))
         out = jk.paged_attention(rows, cache, tables, lengths, query_starts=starts, scale=1.0)
     assert_rows_close(out[-1, 0], attend(q, k, v), "float16", slack=2)
+
+
+@pytest.mark.parametrize("gap", [0, 16])
+def test_gradients(gap, rng):
+    """With no gap, it is the scores' gradients that are small."""
+    q, k = keys_behind_one(rng, gap, 64)
+    problem = Problem.draw(rng, "float16", 8, KEYS, heads=(1, 1), scale=1.0, causal=False)
+    problem.q[:], problem.k[0, :, 0], problem.lse_grad = q, k, None
+    problem.out_grad *= np.float16(2 ** (8 if gap else -7))
+    actual, expected = problem.run(), problem.expected()
+    for name in "kv":
+        assert np.linalg.norm(
+            f64(actual[name])[:, 1:] - expected[name][:, 1:]
+        ) < 0.02 * np.linalg.norm(expected[name][:, 1:])

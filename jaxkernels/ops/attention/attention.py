@@ -17,7 +17,7 @@ from jaxkernels._core import (
     public,
     saturate_indices,
 )
-from jaxkernels.ops.attention import gpu, shared
+from jaxkernels.ops.attention import cudnn, gpu, shared
 from jaxkernels.reference.attention import attention as reference
 from jaxkernels.reference.precision import gradients, widen
 
@@ -49,12 +49,19 @@ def _scratch(backend: str, **arguments: Any) -> dict[str, Shaped]:
     return {"scratch": jax.ShapeDtypeStruct((size,), jnp.uint8)}
 
 
-def _lower(backend: str, **arguments: Any) -> Any:
-    if 0 in arguments["k"].shape:
-        out, lse = _shapes(**arguments).values()
-        return jnp.zeros(out.shape, out.dtype), jnp.full(lse.shape, -jnp.inf, lse.dtype)
+def _run_kernel(backend: str, **arguments: Any) -> Any:
     kernel = partial(ATTENTION.call_kernel, backend)
     return kernel(**arguments) if backend == "cpu" else gpu.forward(kernel, **arguments)
+
+
+def _lower(backend: str, drops_lse: bool, **arguments: Any) -> Any:
+    out, lse = _shapes(**arguments).values()
+    no_lse = jnp.full(lse.shape, -jnp.inf, lse.dtype)
+    if 0 in arguments["k"].shape:
+        return jnp.zeros(out.shape, out.dtype), no_lse
+    if cudnn.is_wanted(backend, drops_lse, **arguments) and (results := cudnn.run(**arguments)):
+        return results[0], no_lse
+    return _run_kernel(backend, **arguments)
 
 
 def _sinks_grad(
@@ -66,13 +73,25 @@ def _sinks_grad(
     return -terms.sum(axis=range(lse.ndim - 1)).astype(sinks.dtype)
 
 
-def _lower_backward(backend: str, wrt: tuple[str, ...], **arguments: Any) -> Any:
+def _qkv_grads(backend: str, drops_lse: bool, **arguments: Any) -> Any:
     if 0 in arguments["q"].shape + arguments["k"].shape:
-        grads = [jnp.zeros_like(arguments[name]) for name in "qkv"]
-    else:
-        kernel = partial(_BACKWARD.call_kernel, backend, wrt=("q", "k", "v"))
-        grads = kernel(**arguments)[:3] if backend == "cpu" else gpu.backward(kernel, **arguments)
-    return *grads, _sinks_grad(**arguments) if "sinks" in wrt else None
+        return [jnp.zeros_like(arguments[name]) for name in "qkv"]
+    if cudnn.is_wanted(backend, drops_lse, **arguments):
+        if grads := cudnn.run(**arguments):
+            return grads
+        # Before `vmap` changed its shapes, cuDNN may have run the forward pass, and left no lse.
+        inputs = {n: x for n, x in arguments.items() if not n.startswith(("out", "lse"))}
+        arguments["lse"] = _run_kernel(backend, **inputs)[1]
+    kernel = partial(_BACKWARD.call_kernel, backend, wrt=("q", "k", "v"))
+    return kernel(**arguments)[:3] if backend == "cpu" else gpu.backward(kernel, **arguments)
+
+
+def _lower_backward(backend: str, wrt: tuple[str, ...], **arguments: Any) -> Any:
+    return *_qkv_grads(backend, **arguments), _sinks_grad(**arguments) if "sinks" in wrt else None
+
+
+def _reference(*arrays: Any, drops_lse: bool, **arguments: Any) -> Any:
+    return reference.attention(*arrays, **arguments)
 
 
 def _backward_reference(
@@ -80,7 +99,7 @@ def _backward_reference(
 ) -> Any:
     primals = [arguments.pop(name) for name in ("q", "k", "v", "sinks")]
     cotangents = out_grad, jnp.zeros_like(lse) if lse_grad is None else lse_grad
-    wide = gradients(partial(reference.attention, **arguments), cotangents, *primals)
+    wide = gradients(partial(_reference, **arguments), cotangents, *primals)
     return jax.tree.map(lambda grad, primal: grad.astype(primal.dtype), wide, tuple(primals))
 
 
@@ -95,14 +114,14 @@ _BACKWARD = Op(
     lower=_lower_backward,
 )
 
-# Its options are `scale`, `softcap`, and the band of `reference.visible_pairs`. Only the reference
-# takes a bias.
+# Its options are `scale`, `softcap`, the band of `reference.visible_pairs`, and `drops_lse`, which
+# promises that the caller will not use that result. Only the reference takes a bias.
 ATTENTION = Op(
     "attention",
     operands={**_OPERANDS, "bias": _OPERANDS["mask"]},
     results=_RESULTS,
     shapes=_shapes,
-    reference=reference.attention,
+    reference=_reference,
     backward=Backward(
         _BACKWARD, {n: f"{n}_grad" for n in ("q", "k", "v", "sinks")}, optional=("lse_grad",)
     ),
@@ -198,7 +217,8 @@ def attention(
         left=None if window is None else window - 1,
         right=0 if check.flag("causal", causal) else None,
         align_ends=True,
+        drops_lse=not check.flag("return_lse", return_lse),
         implementation=implementation,
         **options,
     )
-    return (out, lse) if check.flag("return_lse", return_lse) else out
+    return (out, lse) if return_lse else out

@@ -147,12 +147,13 @@ def dot_product_attention(
         mask=checked_mask(check, mask, q, k),
         scale=shared.score_scale(check, np.asarray(scale).tolist(), q.shape[-1]),
         softcap=None,
+        drops_lse=not check.flag("return_residual", return_residual),
         implementation=_implementation(check, implementation, bias is not None),
         **segments,
         **_band(check, is_causal, local_window_size),
     )
     if check.array("query", query).ndim == 3:
         out, lse = out[0], lse[0]
-    if check.flag("return_residual", return_residual):
+    if return_residual:
         return out, jax.lax.stop_gradient(lse).astype(out.dtype)
     return out
