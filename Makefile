@@ -12,6 +12,9 @@ export JAXKERNELS_BACKENDS ?= cpu
 endif
 JAX ?= jax
 WORKERS ?= auto
+# OLDEST=1 installs the oldest libraries that the flax and models extras allow.
+minimums = $(shell sed -n '/^flax = /,/^test = /p' pyproject.toml | grep -o '[a-z0-9_]*>=[0-9.]*')
+pins = $(if $(OLDEST),$(subst >=,==,$(minimums)))
 
 native := CMakeLists.txt $(shell find cmake xla_ffi -type f)
 configure = PATH="$(abspath $(BIN)):$$PATH" cmake -S . -G Ninja -DCMAKE_BUILD_TYPE=Release \
@@ -21,7 +24,8 @@ pytest = $(BIN)/python -m pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
 # Runs that differ only in their kernels share XLA's programs, which need not be fast.
 cached = JAX_PLATFORMS=cpu JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/programs \
   JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 JAX_DISABLE_MOST_OPTIMIZATIONS=1
-fuzz_tests = tests/ops/test_odd_shapes.py tests/ops/test_handlers.py tests/ops/test_hostile_values.py
+fuzz_tests = tests/ops/test_odd_shapes.py tests/ops/test_handlers.py tests/ops/test_hostile_values.py \
+  tests/ops/test_attention_properties.py
 # The tests of kernels, without those of the Python around them.
 op_tests = tests/ops
 
@@ -68,8 +72,8 @@ emulator: $(VENV)/built
 
 # The op tests, with the GPU kernels running on the host at AMD's warp size and at NVIDIA's.
 test-emulated: emulator
-	JAXKERNELS_EMULATE=64 $(cached) $(pytest) $(emulated_tests)
-	JAXKERNELS_EMULATE=32 $(cached) $(pytest) $(emulated_tests)
+	JAXKERNELS_EMULATE=64 JAXKERNELS_FIRST_SEED=3 $(cached) $(pytest) $(emulated_tests)
+	JAXKERNELS_EMULATE=32 JAXKERNELS_FIRST_SEED=6 $(cached) $(pytest) $(emulated_tests)
 emulated_tests = $(op_tests) tests/emulator tests/core/test_backends.py tests/core/test_sharding.py
 
 # The slow checks. Each is a target of its own.
@@ -105,9 +109,11 @@ endef
 test-sanitized: proxy
 	$(run_sanitized) tests/remote $(op_tests)
 
-# Five times as many random shapes.
+# Five times as many random shapes, and new ones each time. A failure names its seed.
+test-deep: export JAXKERNELS_SEEDS = 15
+test-deep: export JAXKERNELS_FIRST_SEED ?= $(shell date +%s)
 test-deep: proxy
-	$(run_sanitized) --hypothesis-profile=deep tests/ops/test_handlers.py tests/ops/test_odd_shapes.py
+	$(run_sanitized) $(fuzz_tests)
 
 test-neon: proxy
 	$(call need,aarch64-linux-gnu-g++,g++-aarch64-linux-gnu)
@@ -124,13 +130,17 @@ proxy: $(VENV)/built
 
 # An op or so to a process, as compute-sanitizer itself may crash in a long one. Without XLA's own
 # allocator, every argument and result is an allocation whose bounds it knows.
-memcheck = XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --kernel-name kns=N2jk \
+sanitizer = XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --kernel-name kns=N2jk \
   --target-processes application-only --report-api-errors no --error-exitcode 1
+define run_in_sanitizer
+	$(BIN)/python -m pytest -q --collect-only $(2) > $(VENV)/sanitized-tests
+	grep :: $(VENV)/sanitized-tests | sort -t[ -k2 | xargs -d '\n' -n 4 -P $$(nproc) sh -c \
+	  '$(sanitizer) --tool $(1) $(BIN)/python -m pytest -q "$$@" || { echo "FAILED ($$?): $$*"; exit 1; }' sh
+endef
 test-cuda-sanitized: $(VENV)/built
 	$(call need,compute-sanitizer,the CUDA toolkit)
-	$(BIN)/python -m pytest -q --collect-only $(fuzz_tests) > $(VENV)/fuzz-tests
-	grep :: $(VENV)/fuzz-tests | sort -t[ -k2 | xargs -d '\n' -n 4 -P $$(nproc) \
-	  sh -c '$(memcheck) $(BIN)/python -m pytest -q "$$@" || { echo "FAILED ($$?): $$*"; exit 1; }' sh
+	$(call run_in_sanitizer,memcheck,$(fuzz_tests))
+	$(call run_in_sanitizer,racecheck,tests/ops/test_attention_properties.py -k test_the_kernels)
 
 # From the sdist, a wheel and the last commit, each into a clean environment.
 test-installs:
@@ -144,5 +154,5 @@ $(BIN)/cmake:
 
 # Without isolation, a rebuild compiles only what has changed.
 $(VENV)/built: $(BIN)/cmake pyproject.toml $(native)
-	PATH="$(abspath $(BIN)):$$PATH" pip install -q --no-build-isolation -Cbuild-dir=$(VENV)/build -e '.[test]'
+	PATH="$(abspath $(BIN)):$$PATH" pip install -q --no-build-isolation -Cbuild-dir=$(VENV)/build -e '.[test]' $(pins)
 	touch $@

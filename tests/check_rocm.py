@@ -22,6 +22,7 @@ ARCHITECTURES = re.split("[,;]", os.environ.get("HIPARCHS") or "gfx90a,gfx942")
 MATRIX_KERNELS = {
     "paged decode": r"::DecodeKernel<",
     "paged prefill": r"::PrefillKernel<",
+    "dense attention": r"::PassKernel<",
     "sparse attention": r"::SparseAttentionKernel<",
     "small-batch linear": r"::MatmulKernel<",
     "small-batch dense linear": r"::DenseKernel<",

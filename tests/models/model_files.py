@@ -247,8 +247,10 @@ def _add_family_settings(writer, config):
     if kind in ("mistral", "phi3", "gemma3_text"):
         writer.add_sliding_window(config["sliding_window"] or 0)
     if kind == "gemma3_text":
-        writer.add_sliding_window_pattern([t.startswith("sliding") for t in config["layer_types"]])
-        writer.add_rope_freq_base_swa(config["rope_parameters"]["sliding_attention"]["rope_theta"])
+        slides = [kind == "sliding_attention" for kind in config["layer_types"]]
+        writer.add_array("gemma3.attention.sliding_window_pattern", slides)
+        local = config["rope_parameters"]["sliding_attention"]
+        writer.add_float32("gemma3.rope.freq_base_swa", local["rope_theta"])
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(rope["factor"])
     if kind == "phi3":

@@ -8,9 +8,6 @@
 #include "ops/attention/gpu_pass.h"
 
 #if defined(JK_HOPPER_HOST)
-#ifndef JK_V
-#define JK_V 0
-#endif
 namespace jk::gpu::hopper {
 
 inline constexpr int kThreads = 3 * kGroupThreads, kConsumerWarps = 8;
@@ -253,21 +250,13 @@ bool VisitHeadShape(const PassArgs& args, Visitor visit) {
   const auto of_type = [&](auto type) {
     using T = decltype(type);
     const int head = args.walked[0].dim, value = args.walked[1].dim;
-#if JK_QUICK == 1
-    return head == 128 && visit(HeadShape<T, 128, 128>{});
-#else
     if (Max(head, value) <= 64) return visit(HeadShape<T, 64, 64>{});
     if (Max(head, value) <= 128) return visit(HeadShape<T, 128, 128>{});
     if (head <= 192 && value <= 128) return visit(HeadShape<T, 192, 128>{});
-#ifndef JK_QUICK
     if (Max(head, value) <= 192) return visit(HeadShape<T, 192, 192>{});
-#endif
     return Max(head, value) <= 256 && visit(HeadShape<T, 256, 256>{});
-#endif
   };
-#ifndef JK_QUICK
   if (args.dtype == DType::kFloat16) return of_type(Float16{});
-#endif
   return args.dtype == DType::kBFloat16 && of_type(BFloat16{});
 }
 
