@@ -89,7 +89,8 @@ def make_parser() -> argparse.ArgumentParser:
 def main(arguments: list[str] | None = None) -> int:
     parser = make_parser()
     options, start = parser.parse_args(arguments), time.monotonic()
-    known = [found.name for found in pkgutil.iter_modules(bench.__path__) if found.name[0] != "_"]
+    found = pkgutil.iter_modules(bench.__path__)
+    known = [each.name for each in found if each.name[0] != "_" and not each.ispkg]
     if unknown := set(options.modules) - set(known):
         parser.error(f"no benchmark named {', '.join(sorted(unknown))}")
     try:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,17 @@ def dispatch(
     arrays = explicit.vary_alike(arrays)
     # An op without derivatives stays a primitive, so that differentiating it raises.
     if not double and implementation != "reference":
-        results = op.primitive.bind(*arrays, call=call)
+        results = _bind(call, arrays)
     elif op.no_derivative:
         results = op.primitive.bind(*arrays, call=call.using("reference"))
     else:
         results = explicit.reference(call, *arrays)
     return call.pack(arrays, results)
+
+
+def _bind(call: Invocation, arrays: list[Any]) -> list[Any]:
+    if not any(spec.unreduced for _, spec in call.result_specs or ()):
+        return call.op.primitive.bind(*arrays, call=call)
+    # From JAX 0.12, only its own primitives may give an unreduced array.
+    local = partial(call.op.primitive.bind, call=dataclasses.replace(call, result_specs=None))
+    return explicit.on_shards(call, local, *arrays)

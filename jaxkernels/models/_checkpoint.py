@@ -30,9 +30,9 @@ class Parameter(NamedTuple):
 
 
 def parameters(model: nnx.Module) -> Iterator[Parameter]:
-    modules = dict(nnx.iter_modules(model))
+    modules: dict[Any, Any] = dict(nnx.iter_modules(model))
     for path, module in modules.items():
-        packings = getattr(modules.get(path[:-1]), "packed_rows", dict)() if path else {}
+        packings: Any = getattr(modules.get(path[:-1]), "packed_rows", dict)() if path else {}
         for name, variable in vars(module).items():
             if isinstance(variable, nnx.Param):
                 parts = packings[path[-1]] if path and path[-1] in packings else variable.shape[:1]

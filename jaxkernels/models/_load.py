@@ -140,7 +140,7 @@ class _Loader:
         path, module, blank, parts = parameter
         axes = blank.get_metadata().get("out_sharding", ())
         # A tensor that is stored packed still has to be ordered by shard.
-        cuts = np.cumsum(parts)[:-1] if len(tensors) == 1 and self.shards > 1 else []
+        cuts: Any = np.cumsum(parts)[:-1] if len(tensors) == 1 and self.shards > 1 else []
         if len(blank.shape) == 1:
             blank.set_value(self.place(self.read(tensors, cuts), axes))
             return

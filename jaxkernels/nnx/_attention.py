@@ -188,7 +188,7 @@ def warn_if_fp8_is_too_coarse(module: nnx.Module, cache_dtype: Dtype) -> None:
         biases = [m.bias for _, m in nnx.iter_modules(layer.qkv) if isinstance(m, Linear)]
         parts = np.array(layer.packed_rows()["qkv"]) // layer.shards
         is_cached = np.tile(np.repeat([False, True, True], parts), layer.shards)
-        suspects = [("key or value bias", bias, is_cached, 8) for bias in biases]
+        suspects: list[Any] = [("key or value bias", bias, is_cached, 8) for bias in biases]
         suspects.append(("key norm's weight", getattr(layer.k_norm, "scale", None), True, 112))
         for name, variable, where, limit in suspects:
             if variable is None:

@@ -193,3 +193,9 @@ def test_a_cache_is_never_gathered(mesh, rng):
     cache = put(mesh, jk.KVCache.zeros(2, 4, 1, 8, "float32"), P(None, "data"))
     with pytest.raises(ValueError, match=r"axis 1 of k_cache .* must be whole"):
         jk.paged_attention(normal(rng, (1, 1, 8)), cache, np.array([[0]]), np.array([1]))
+
+
+def test_a_reduced_weight_on_a_mesh_of_one_device(rng):
+    mesh = jax.make_mesh((1,), ("data",), devices=jax.devices("cpu")[:1])
+    args, specs = (normal(rng, (4, 16)), normal(rng, 16)), (P("data"), REDUCED)
+    check_against_plain(mesh, jk.rms_norm, plain_norm, args, specs, P("data", None))

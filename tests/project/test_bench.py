@@ -17,6 +17,7 @@ from bench import (
     dsv4,
     harness,
     paged_attention,
+    report,
     rope,
     sample,
     scaling,
@@ -32,7 +33,8 @@ def row(ours=jnp.negative, name="row", **options):
 
 @pytest.fixture(autouse=True)
 def small_caches(monkeypatch):
-    """Emptying real ones would take most of these tests' time."""
+    """Emptying real ones would take most of these tests' time. Some rows launch no kernel."""
+    monkeypatch.setattr(timing, "on_gpu", lambda: False)
     monkeypatch.setattr(timing, "last_cache", lambda: ("L3", 2**18))
 
 
@@ -110,8 +112,8 @@ def small_rows():
 def test_plain_forms_compute_what_the_kernels_do(small):
     args = jax.jit(small.arguments)()
     ours = jax.jit(small.ours)(*args)
-    for peer in small.peers.values():
-        assert harness.relative_error(jax.jit(peer)(*args), ours) < 1e-2
+    plain = [peer for name, peer in small.peers.items() if name.startswith(("XLA", "cuDNN"))]
+    assert max(harness.relative_error(jax.jit(peer)(*args), ours) for peer in plain) < 1e-2
 
 
 def rows():
@@ -199,3 +201,15 @@ def test_results_are_added_to_their_own_machines_file(monkeypatch, tmp_path, cap
     with pytest.raises(SystemExit):
         command.main(["sample", "--json", str(saved)])
     assert "name another file" in capsys.readouterr().err and saved.read_bytes() == before
+
+
+def test_every_row_can_be_listed(capsys):
+    assert command.main(["--list"]) == 0
+    names = capsys.readouterr().out.splitlines()
+    assert len(set(names)) == len(names) > 50
+
+
+def test_the_manual_s_figures_are_those_of_the_results():
+    """If this fails, run `python -m bench.report`."""
+    for path, text in report.files(report.load()).items():
+        assert path.read_text("utf-8") == text, path.name

@@ -6,6 +6,9 @@
 #if defined(JK_HOPPER_HOST)
 #include <cuda.h>
 
+#ifndef JK_V
+#define JK_V 2
+#endif
 namespace jk::gpu::hopper {
 
 // A box is this many rows of one panel of a SharedMatrix of 16-bit elements.
@@ -45,8 +48,9 @@ struct Barrier {
   JK_DEVICE void Init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(SharedAddress(this)), "r"(arrivals));
   }
-  JK_DEVICE void Arrive() {
-    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(SharedAddress(this)) : "memory");
+  JK_DEVICE void Arrive(int count = 1) {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(SharedAddress(this)), "r"(count)
+                 : "memory");
   }
   // The phase also waits for the copies that this thread has started.
   JK_DEVICE void ArriveWithCopies() {
@@ -110,7 +114,7 @@ struct Ring {
 
   JK_DEVICE void Init(int producer_threads, int consumer_warps) {
     for (int i = 0; i < kSlots; ++i) {
-      filled[i].Init(producer_threads), drained[i].Init(consumer_warps);
+      filled[i].Init(producer_threads), drained[i].Init(consumer_warps * kWarpSize);
     }
   }
   JK_DEVICE Barrier& WaitForRoom(unsigned use) {
@@ -118,10 +122,13 @@ struct Ring {
     return filled[use % kSlots];
   }
   JK_DEVICE void WaitForData(unsigned use) { filled[use % kSlots].Wait(use / kSlots); }
+  // For a slot that only products have read, which a warp waits for as one.
   JK_DEVICE void Release(unsigned use) {
     SyncWarp();
-    if (Lane() == 0) drained[use % kSlots].Arrive();
+    if (Lane() == 0) drained[use % kSlots].Arrive(kWarpSize);
   }
+  // For one that lanes have loaded from, so that racecheck sees each of them leave.
+  JK_DEVICE void ReleaseByLane(unsigned use) { if (JK_V & 2) drained[use % kSlots].Arrive(); else Release(use); }
 };
 
 // Starts to fill `to` from a map, with zeros beyond the array. One thread calls it.

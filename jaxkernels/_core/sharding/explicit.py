@@ -93,7 +93,7 @@ def result_avals(*avals: ShapedArray, call: Invocation) -> list[ShapedArray]:
 
 
 def on_shards(call: Invocation, local: ListFunction, *arrays: Any) -> list[Any]:
-    """For lowering: runs `local` on each device's shards, and adds up the partial sums."""
+    """Runs `local` on each device's shards, and adds up the partial sums."""
     mesh = mesh_of(arrays)
     if not mesh.explicit_axes:
         return local(*arrays)
@@ -104,7 +104,9 @@ def on_shards(call: Invocation, local: ListFunction, *arrays: Any) -> list[Any]:
     for layout, spec in zip(signature.results, wanted, strict=True):
         over = [name for factor in layout.summed for name in splits.get(factor, ())]
         # The gradient of a `reduced` operand stays a partial sum.
-        unsummed = spec.unreduced & set(over) if mesh.are_all_axes_explicit else frozenset()
+        # JAX cannot lower that on a mesh of one device, where nothing is left to sum.
+        can_wait = mesh.are_all_axes_explicit and mesh.size > 1
+        unsummed = spec.unreduced & set(over) if can_wait else frozenset()
         sums.append(tuple(name for name in over if name not in unsummed))
         out_specs.append(explicit_splits.spec(layout, splits).update(unreduced=unsummed))
 

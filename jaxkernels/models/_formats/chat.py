@@ -9,7 +9,7 @@ from jaxkernels.models._formats.source import first_line
 
 # Keywords of transformers' `apply_chat_template`, which must not pass for template variables:
 # the values that ask for what `chat` does anyway, and what to do in place of the others.
-_NOT_VARIABLES = {
+_NOT_VARIABLES: dict[str, tuple[tuple[Any, ...], str]] = {
     "tokenize": ((True,), "the result is always ids"),
     "return_dict": ((False,), "the result is a dict only with return_assistant_tokens_mask"),
     "return_tensors": ((), "make an array of the result"),

@@ -110,7 +110,7 @@ def _serve() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (_MAX_MEMORY, _MAX_MEMORY))
     for fatal in (signal.SIGPROF, signal.SIGPIPE):
         signal.signal(fatal, signal.SIG_DFL)
-    while sys.stdin.buffer.peek(1):
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         request = pickle.load(sys.stdin.buffer)
         signal.setitimer(signal.ITIMER_PROF, _MAX_SECONDS)  # of CPU time, however busy the machine
         pickle.dump(_attempt(*request), sys.stdout.buffer)

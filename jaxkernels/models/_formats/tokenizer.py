@@ -37,7 +37,7 @@ class Tokenizer:
         """`definition` is what `tokenizer.json` holds; `specials` are the template's variables."""
         text = json.dumps({**definition, "padding": None, "truncation": None})
         try:
-            backend = tokenizers.Tokenizer.from_str(text)
+            backend: Any = tokenizers.Tokenizer.from_str(text)
             # From version 1.0, a tokenizer must be compiled before it encodes.
             self._backend: Any = backend.compile() if hasattr(backend, "compile") else backend
         except Exception as error:  # tokenizers raises nothing narrower

@@ -139,7 +139,7 @@ def checked_qkv(check: Checker, **named: Any) -> tuple[jax.Array, jax.Array, jax
     batch = q.shape[:-3]
     expected = f"have {q_name}'s batch axes, {batch}"
     check.that(k.shape[:-3] == batch, k_name, expected, f"shape {k.shape}")
-    shared.check_heads(check, q, *k.shape[-2:], name=q_name)
+    shared.check_heads(check, q, k.shape[-2], k.shape[-1], name=q_name)
     expected = f"have {k_name}'s shape, {k.shape}, with any head size above 0"
     fits = v.shape[:-1] == k.shape[:-1] and v.shape[-1] > 0
     check.that(fits, v_name, expected, f"shape {v.shape}")

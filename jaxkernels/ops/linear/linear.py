@@ -234,7 +234,8 @@ def _fused_reference(
         x = norm_reference.rms_norm(x, norm, eps, norm_offset)
     y = multiply(x=x, dtype="float32", **product)
     if activation:
-        return swiglu_reference.activate(*jnp.split(round_to(y, dtype), 2, -1), activation)
+        gate, up = jnp.split(round_to(y, dtype), 2, -1)
+        return swiglu_reference.activate(gate, up, activation)
     return (y if residual is None else y + widen(residual)).astype(dtype)
 
 

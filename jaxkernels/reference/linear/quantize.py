@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkernels.arrays.block_formats import Planes, pack_bits
+from jaxkernels.reference.precision import round_to
 
 
 def quantize(blocks: jax.Array, qtype: str) -> Planes:
@@ -24,7 +25,7 @@ def quantize(blocks: jax.Array, qtype: str) -> Planes:
         # Clipping between the product and the sum also keeps XLA from fusing the two roundings.
         levels = jnp.minimum(blocks * _reciprocal(scale), 7.0) + 8.5
         codes = pack_bits(levels.astype(jnp.uint8), 4)
-    scale = jnp.where(finite, scale, jnp.nan).astype(jnp.float16)
+    scale = round_to(jnp.where(finite, scale, jnp.nan), jnp.float16)
     header = lax.bitcast_convert_type(scale[..., 0], jnp.uint8)
     return Planes(jnp.where(finite, codes, 0), None, header)
 

@@ -102,7 +102,7 @@ class Producer {
     for (unsigned number = 0, item = 0;; ++number) {
       shared_.queue_ring.WaitForData(number);
       const Job job = shared_.queue[number % shared_.kQueued];
-      shared_.queue_ring.Release(number);
+      shared_.queue_ring.ReleaseByLane(number);
       if (warp == 1 && Lane() == 0) LoadFirst(job, number);
       if (job.marks & Job::kNoMore) return;
       if (warp == 2 && Lane() == 0) LoadSecond(job, number);
@@ -184,9 +184,8 @@ class Producer {
         CellStatistics& cell = shared_.statistics[item % shared_.kHelds * 2 + row / kCell];
         cell.bases[row % kCell] = query.base, cell.shifts[row % kCell] = query.shift;
       }
-      SyncWarp();
     }
-    if (Lane() == 0) filled.Arrive();
+    filled.Arrive();
   }
 
   const PassArgs& args_;
@@ -206,7 +205,7 @@ __global__ void __launch_bounds__(MaxThreads(kThreads), 1)
   auto& shared = AlignedShared<Shared<S>>();
   if (threadIdx.x == 0) {
     shared.queue_ring.Init(1, 3);
-    shared.held_ring.Init(1, kConsumerWarps);
+    shared.held_ring.Init(kWarpSize, kConsumerWarps);
     shared.first_ring.Init(1, kConsumerWarps);
     shared.second_ring.Init(1, kConsumerWarps);
     FenceShared();

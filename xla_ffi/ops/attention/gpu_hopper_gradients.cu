@@ -43,24 +43,47 @@ struct GradientConsumer {
     if constexpr (!kByKey) TakeOutput(job);
 
     Clear(sums), Clear(value_sums);
+#if JK_V & 1
+    job = shared.ReadJob(number);
+#pragma unroll 1
+    while (true) {
+      const bool last = job.marks & Job::kLast;
+      const auto read_next = [&] {
+        if (!last) shared.first_ring.WaitForData(number + 1), job = shared.ReadJob(number + 1);
+      };
+      if (job.step.Cell(Group())) {
+        StartStep(job);
+        read_next();  // while the step's last products run
+        FinishStep();
+      } else {
+        shared.second_ring.WaitForData(number);
+        shared.second_ring.Release(number);
+        read_next();
+      }
+      if (last) break;
+      shared.first_ring.ReleaseByLane(number++);
+    }
+#else
 #pragma unroll 1
     while (true) {
       job = shared.ReadJob(number);
       if (job.step.Cell(Group())) {
-        TakeStep(job);
+        StartStep(job);
+        FinishStep();
       } else {
         shared.second_ring.WaitForData(number);
         shared.second_ring.Release(number);
       }
       if (job.marks & Job::kLast) break;
-      shared.first_ring.Release(number++);
+      shared.first_ring.ReleaseByLane(number++);
       shared.first_ring.WaitForData(number);
     }
-    shared.held_ring.Release(item);
+#endif
+    shared.held_ring.ReleaseByLane(item);
 
     // Read again, since the steps have no registers to spare for it.
     job = shared.ReadJob(number);
-    shared.first_ring.Release(number++);
+    shared.first_ring.ReleaseByLane(number++);
     const int first_row = job.first_row + warp * kTile;
     if constexpr (kScores) {
       StoreSums<T>(args.sums[0], job.batch, job.head, first_row, 0, sums,
@@ -86,7 +109,7 @@ struct GradientConsumer {
       Mma(dots, out_grad.template Load<Side::kLeft>(0, t * kTile),
           out.template Load<Side::kRight>(0, t * kTile));
     }
-    shared.first_ring.Release(number), shared.second_ring.Release(number);
+    shared.first_ring.ReleaseByLane(number), shared.second_ring.ReleaseByLane(number);
     ++number;
     const CellStatistics& cell = shared.statistics[item % shared.kHelds * 2 + Group()];
     statistics.Complete(
@@ -95,7 +118,7 @@ struct GradientConsumer {
     shared.first_ring.WaitForData(number);
   }
 
-  JK_DEVICE void TakeStep(const Job& job) {
+  JK_DEVICE void StartStep(const Job& job) {
     const uint32_t cell = job.step.Cell(Group());
     Accumulator scores[kColumnTiles], weight_grads[kColumnTiles];
     StartScores(scores, shared.template Held<0>(item, Group() * kCell), shared.First(number));
@@ -134,6 +157,9 @@ struct GradientConsumer {
       }
       StartSums(sums, grads, shared.First(number));
     }
+  }
+
+  JK_DEVICE void FinishStep() {
     WaitForProducts<0>();
     if constexpr (kScores) Pin(sums);
     if constexpr (kValues) Pin(value_sums), shared.second_ring.Release(number);

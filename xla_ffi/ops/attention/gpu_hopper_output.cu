@@ -53,7 +53,7 @@ struct OutputConsumer {
       }
       WaitForProducts<1>();
       Pin(scores);
-      shared.first_ring.Release(number);
+      shared.first_ring.ReleaseByLane(number);
       if (job.marks & Job::kLast) shared.held_ring.Release(item);
       const TileSoftmax finished = softmax;
       if (first) softmax.Reset(false);
