@@ -1,7 +1,4 @@
-"""Llama, Qwen2 and Qwen3 decoders, from safetensors or GGUF, to train and to sample from.
-
-So too Mistral, Phi-3 and Gemma 3.
-"""
+"""Decoders from safetensors or GGUF files, to train and to sample from."""
 
 from jaxkernels._extras import require as _require
 

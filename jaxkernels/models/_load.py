@@ -38,9 +38,7 @@ def load(
     remat: Remat = False,
     shard_axis: str | None = None,
 ) -> Decoder:
-    """Load a Llama, Qwen2 or Qwen3 model.
-
-    Or a Mistral, Phi-3 or Gemma 3 one; of a vision checkpoint, the text part.
+    """Load a Llama, Mistral, Phi-3, Qwen2, Qwen3 or Gemma 3 model, or a vision model's text part.
 
     Args:
       source: a hub id or a folder of safetensors; or a GGUF file, local or `owner/name/file.gguf`.

@@ -128,7 +128,12 @@ struct Ring {
     if (Lane() == 0) drained[use % kSlots].Arrive(kWarpSize);
   }
   // For one that lanes have loaded from, so that racecheck sees each of them leave.
-  JK_DEVICE void ReleaseByLane(unsigned use) { if (JK_V & 2) drained[use % kSlots].Arrive(); else Release(use); }
+  JK_DEVICE void ReleaseByLane(unsigned use) {
+    if (JK_V & 2)
+      drained[use % kSlots].Arrive();
+    else
+      Release(use);
+  }
 };
 
 // Starts to fill `to` from a map, with zeros beyond the array. One thread calls it.

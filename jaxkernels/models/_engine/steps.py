@@ -194,7 +194,9 @@ class Steps:
         pages: blocks.Pages,
     ) -> tuple[list[jax.Array], jax.Array]:
         model = self._model(weights)
-        nnx.update(model, jax.tree.unflatten(jax.tree.structure(nnx.state(model, nnx.Cache)), state.caches))
+        nnx.update(
+            model, jax.tree.unflatten(jax.tree.structure(nnx.state(model, nnx.Cache)), state.caches)
+        )
         logits = model.step(tokens, positions, pages)
         caches = jax.tree.leaves(nnx.state(model, nnx.Cache))
 
