@@ -6,9 +6,6 @@
 #if defined(JK_HOPPER_HOST)
 #include <cuda.h>
 
-#ifndef JK_V
-#define JK_V 2
-#endif
 namespace jk::gpu::hopper {
 
 // A box is this many rows of one panel of a SharedMatrix of 16-bit elements.
@@ -128,12 +125,7 @@ struct Ring {
     if (Lane() == 0) drained[use % kSlots].Arrive(kWarpSize);
   }
   // For one that lanes have loaded from, so that racecheck sees each of them leave.
-  JK_DEVICE void ReleaseByLane(unsigned use) {
-    if (JK_V & 2)
-      drained[use % kSlots].Arrive();
-    else
-      Release(use);
-  }
+  JK_DEVICE void ReleaseByLane(unsigned use) { drained[use % kSlots].Arrive(); }
 };
 
 // Starts to fill `to` from a map, with zeros beyond the array. One thread calls it.

@@ -20,6 +20,8 @@ struct GradientConsumer {
 
 #if defined(JK_HOPPER_DEVICE)
   static constexpr bool kByKey = kPass == Pass::kKeyGrads;
+  // With registers to spare, the next job is read while a step's last products run.
+  static constexpr bool kReadsAhead = kScores * kHeadTiles + kValues * kValueTiles <= 8;
 
   const PassArgs& args;
   Shared<Shape>& shared;
@@ -43,42 +45,29 @@ struct GradientConsumer {
     if constexpr (!kByKey) TakeOutput(job);
 
     Clear(sums), Clear(value_sums);
-#if JK_V & 1
-    job = shared.ReadJob(number);
+    if (kReadsAhead) job = shared.ReadJob(number);
 #pragma unroll 1
     while (true) {
+      if (!kReadsAhead) job = shared.ReadJob(number);
       const bool last = job.marks & Job::kLast;
-      const auto read_next = [&] {
-        if (!last) shared.first_ring.WaitForData(number + 1), job = shared.ReadJob(number + 1);
+      const auto read_ahead = [&] {
+        if (!kReadsAhead || last) return;
+        shared.first_ring.WaitForData(number + 1);
+        job = shared.ReadJob(number + 1);
       };
       if (job.step.Cell(Group())) {
         StartStep(job);
-        read_next();  // while the step's last products run
+        read_ahead();
         FinishStep();
       } else {
         shared.second_ring.WaitForData(number);
         shared.second_ring.Release(number);
-        read_next();
+        read_ahead();
       }
       if (last) break;
       shared.first_ring.ReleaseByLane(number++);
+      if (!kReadsAhead) shared.first_ring.WaitForData(number);
     }
-#else
-#pragma unroll 1
-    while (true) {
-      job = shared.ReadJob(number);
-      if (job.step.Cell(Group())) {
-        StartStep(job);
-        FinishStep();
-      } else {
-        shared.second_ring.WaitForData(number);
-        shared.second_ring.Release(number);
-      }
-      if (job.marks & Job::kLast) break;
-      shared.first_ring.ReleaseByLane(number++);
-      shared.first_ring.WaitForData(number);
-    }
-#endif
     shared.held_ring.ReleaseByLane(item);
 
     // Read again, since the steps have no registers to spare for it.
