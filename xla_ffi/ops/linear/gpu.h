@@ -122,17 +122,29 @@ class Results {
       y[i] = WithBias(args, output, y[i]);
       if (args.activation) up[i] = WithBias(args, output + args.Outputs(), up[i]);
     }
+    if (args.activation.kind == Activation::Kind::kGeneral) y = ActivateAny(args, y, up);
     if (args.y_dtype == DType::kBFloat16) return Write<BFloat16>(args, y, up);
     args.y_dtype == DType::kFloat32 ? Write<float>(args, y, up) : Write<Float16>(args, y, up);
   }
 
  private:
+  // The halves are rounded as if they had been stored.
+  template <typename T>
+  JK_DEVICE static Floats<N> Rounded(const Floats<N>& x) {
+    return Unpack(Pack<T>(x));
+  }
+
+  // One copy for all types: three would crowd the registers of the loops that this ends.
+  JK_DEVICE static Floats<N> ActivateAny(const LinearArgs& args, Floats<N> y, Floats<N> up) {
+    if (args.y_dtype == DType::kBFloat16) y = Rounded<BFloat16>(y), up = Rounded<BFloat16>(up);
+    if (args.y_dtype == DType::kFloat16) y = Rounded<Float16>(y), up = Rounded<Float16>(up);
+    return Activate(args.activation, y, up);
+  }
+
   template <typename T>
   JK_DEVICE void Write(const LinearArgs& args, Floats<N> y, Floats<N> up) const {
-    if (args.activation) {  // The halves are rounded as if they had been stored.
-      y = Unpack(Pack<T>(y)), up = Unpack(Pack<T>(up));
-      const bool plain = args.activation.kind == Activation::Kind::kPlainSwiglu;
-      y = plain ? Activate(PlainSwiglu{}, y, up) : Activate(args.activation, y, up);
+    if (args.activation.kind == Activation::Kind::kPlainSwiglu) {
+      y = Activate(PlainSwiglu{}, Rounded<T>(y), Rounded<T>(up));
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) {

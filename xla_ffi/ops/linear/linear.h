@@ -14,20 +14,21 @@ inline constexpr int kScratchAlignment = 64;
 // On a GPU, a dense weight's width is a multiple of these: for one token, and for several.
 inline constexpr int kGpuMatvecColumns = 8, kGpuMatmulColumns = 64;
 
+// What a GPU's kernels always read is packed at the start, since each cache line costs a wait.
 struct LinearArgs {
   int64_t tokens, rows, width;  // x is [tokens, width], the weight [rows, width], y [tokens, rows]
   AnyFloats x;
   AnyFloats dense;  // The weight is this, or if this is null, `quantized`.
   QuantizedMatrix quantized;
-  bool int8;  // Whether x is rounded to int8, for integer products with `quantized`.
   AnyFloats bias;
-  float bias_share;  // Below 1 where several devices' results will be added up.
-  AnyFloats norm;    // If present, x stands for rms_norm(x, norm, eps, norm_offset).
-  float eps, norm_offset;
-  Activation activation;  // If present, y is [tokens, rows / 2]: this, of the two halves.
-  const void* residual;   // Like y, and added to it. Never with an activation.
+  AnyFloats norm;        // If present, x stands for rms_norm(x, norm, eps, norm_offset).
+  const void* residual;  // Like y, and added to it. Never with an activation.
   void* y;
   DType y_dtype;
+  float bias_share;  // Below 1 where several devices' results will be added up.
+  float eps, norm_offset;
+  Activation activation;  // If present, y is [tokens, rows / 2]: this, of the two halves.
+  bool int8;              // Whether x is rounded to int8, for integer products with `quantized`.
   // For x in the form that the kernel reads.
   void* scratch;
   int64_t scratch_bytes;
