@@ -71,18 +71,24 @@ def checked_option(check: Checker, name: str, value: Any) -> float:
     return number
 
 
+def sample_by_bits(
+    bits: jax.Array, logits: jax.Array, implementation: Implementation, **options: Any
+) -> jax.Array:
+    """`sample`, from each row's random number."""
+    check, tokens = Checker("sample"), logits.shape[:-1]
+    options = {name: _for_each_row(check, name, value, tokens) for name, value in options.items()}
+    return _SAMPLE(logits=logits, bits=bits, **options, implementation=implementation)
+
+
 @public(traced=tuple(_OPTIONS))
 def _sample(
     key: Any, logits: ArrayLike, *, greedy: bool, implementation: Implementation, **options: Any
 ) -> jax.Array:
     check = Checker("sample")
     logits = choices(check, "logits", logits)
-    tokens = logits.shape[:-1]
-    bits = _random_bits(check, key, tokens)
-    options = {name: _for_each_row(check, name, value, tokens) for name, value in options.items()}
-    if greedy:
-        return argmax(logits, implementation=implementation)
-    return _SAMPLE(logits=logits, bits=bits, **options, implementation=implementation)
+    bits = _random_bits(check, key, logits.shape[:-1])
+    ids = sample_by_bits(bits, logits, implementation, **options)
+    return argmax(logits, implementation=implementation) if greedy else ids
 
 
 def sample(

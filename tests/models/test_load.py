@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from jaxkernels import models
+from jaxkernels import blocks, models
 from tests.models.model_files import (
     DATA,
     edited_copy,
@@ -86,6 +86,11 @@ def test_64_bit_ids_and_positions_do_not_wrap():
     model, good = tiny("qwen3"), np.array([[1, 1], [1, 1]])
     bad = good + np.array([[2**32], [0]])
     for logits in (model(bad), model(bad.tolist()), model(good, bad)):
+        assert np.isnan(logits[0]).all() and np.isfinite(logits[1]).all()
+    model = models.load(DATA / "qwen3", dtype="float32")
+    model.init_cache(num_pages=2, page_size=4)
+    pages = blocks.Pages(np.array([0, 4]), np.array([[0], [1]]), good[0])
+    for logits in (model.step(bad[:, 0], good[0], pages), model.step(good[0], bad[:, 0], pages)):
         assert np.isnan(logits[0]).all() and np.isfinite(logits[1]).all()
     with pytest.raises(ValueError, match="prompt 0 holds id 4294967297"):
         models.generate(model, bad, max_new_tokens=1)

@@ -16,13 +16,14 @@ def test_logits_are_computed_in_proportion_to_the_prompts():
 
 
 def test_more_prompts_than_a_chunk_holds_keep_their_own_options_and_draws(monkeypatch):
-    monkeypatch.setattr(_generate, "_CPU_CHUNK", 32)
-    monkeypatch.setattr(_generate, "_ACCELERATOR_CHUNK", 32)
     expected = recorded("qwen3")
     prompts, temperature = [[5]] * 21 + expected["prompts"] * 2, [1e4] * 21 + [0] * 6
-    ids = models.generate(
-        tiny("qwen3"), prompts, max_new_tokens=3, temperature=temperature, stop_ids=()
-    )
+    options = {"max_new_tokens": 3, "temperature": temperature, "stop_ids": ()}
+    in_one_chunk = models.generate(tiny("qwen3"), prompts, **options)
+    monkeypatch.setattr(_generate, "_CPU_CHUNK", 32)
+    monkeypatch.setattr(_generate, "_ACCELERATOR_CHUNK", 32)
+    ids = models.generate(tiny("qwen3"), prompts, **options)
+    assert ids == in_one_chunk
     assert ids[21:] == [row[:3] for row in expected["greedy"]] * 2
     assert len({row[0] for row in ids[:21]}) > 15
 

@@ -1,6 +1,7 @@
 """The compiled programs of generation. All of a step, the stop test included, is on the device."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 import jaxkernels as jk
 from jaxkernels import blocks
 from jaxkernels.models._decoder import Decoder
+from jaxkernels.ops.sample import sample_by_bits
 
 PAGE_SIZE = 16
 NO_TOKEN = -1
@@ -134,12 +136,7 @@ class Steps:
         tables = own(request.block_tables)
         pages = blocks.Pages(chunk.slots, tables, chunk.context_lens, chunk.query_starts)
         caches, drawn = self._draw(
-            weights,
-            state._replace(count=-chunk.first),  # a random key that no other rows or step have
-            request._replace(sampling=jax.tree.map(own, request.sampling)),
-            chunk.tokens,
-            chunk.positions,
-            pages,
+            weights, state, request, chunk.tokens, chunk.positions, pages, own
         )
         tokens = completed(state.tokens, drawn)
         positions = completed(state.positions, chunk.context_lens)
@@ -192,7 +189,9 @@ class Steps:
         tokens: jax.Array,
         positions: jax.Array,
         pages: blocks.Pages,
+        own: Callable[[jax.Array], jax.Array] = lambda values: values,
     ) -> tuple[list[jax.Array], jax.Array]:
+        """`own` picks the sequences of `pages`, whose random numbers do not depend on that."""
         model = self._model(weights)
         nnx.update(
             model, jax.tree.unflatten(jax.tree.structure(nnx.state(model, nnx.Cache)), state.caches)
@@ -204,9 +203,10 @@ class Steps:
             logits = jax.lax.with_sharding_constraint(logits, self.replicated)
         if request.sampling is None:
             return caches, jk.argmax(logits, implementation=model.implementation)
-        options = request.sampling._asdict()
+        options = jax.tree.map(own, request.sampling._asdict())
         key = jax.random.fold_in(jax.random.key(options.pop("seed")), state.count)
-        return caches, jk.sample(key, logits, implementation=model.implementation, **options)
+        bits = own(jax.random.bits(key, state.tokens.shape, jnp.uint32))
+        return caches, sample_by_bits(bits, logits, model.implementation, **options)
 
 
 def _continues(request: Request, tokens: jax.Array, positions: jax.Array) -> jax.Array:
