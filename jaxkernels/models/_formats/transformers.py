@@ -45,8 +45,8 @@ def read_tensors(source: _source.Source, file_name: str | None = None) -> dict[s
     for path in _weight_files(source, [file_name] if file_name else [_WEIGHTS, _INDEX]):
         _source.check_safetensors(path)
         try:
-            file = safetensors.safe_open(path, framework="numpy")
-        except safetensors.SafetensorError as error:
+            file: Any = safetensors.safe_open(path, framework="numpy")
+        except safetensors.SafetensorError as error:  # type: ignore[attr-defined]
             raise ValueError(f"{path}: truncated or corrupt safetensors file ({error})") from None
         for name in file.keys():  # noqa: SIM118
             bare = _PREFIX.sub("", name, count=1)
