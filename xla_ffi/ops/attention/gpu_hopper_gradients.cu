@@ -12,13 +12,13 @@ using namespace hopper;
 template <typename H, Pass kPass, bool kScores, bool kValues>
 struct GradientConsumer {
   using T = typename H::T;
-  static constexpr int kHeadTiles = H::kHeadDim / kTile, kValueTiles = H::kValueDim / kTile;
-  static constexpr int kColumnTiles = kCell / kTile;
   // The held rows stay in shared memory. In registers they would be 1% faster, but ptxas 13.0 may
   // overwrite a product's register operand that a loop still needs.
   using Shape = Tiles<T, kPass, H::kHeadDim, H::kValueDim, kCell, kScores>;
 
 #if defined(JK_HOPPER_DEVICE)
+  static constexpr int kHeadTiles = H::kHeadDim / kTile, kValueTiles = H::kValueDim / kTile;
+  static constexpr int kColumnTiles = kCell / kTile;
   static constexpr bool kByKey = kPass == Pass::kKeyGrads;
   // With registers to spare, the next job is read while a step's last products run.
   static constexpr bool kReadsAhead = kScores * kHeadTiles + kValues * kValueTiles <= 8;

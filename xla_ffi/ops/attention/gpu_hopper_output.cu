@@ -13,11 +13,12 @@ using namespace hopper;
 template <typename H>
 struct OutputConsumer {
   using T = typename H::T;
-  static constexpr int kColumns = H::kValueDim > 128 ? 64 : 128, kCells = kColumns / kCell;
+  static constexpr int kColumns = H::kValueDim > 128 ? 64 : 128;
   using Shape = Tiles<T, Pass::kOutput, H::kHeadDim, H::kValueDim, kColumns, false>;
 
 #if defined(JK_HOPPER_DEVICE)
   JK_DEVICE static void Run(const PassArgs& args, Shared<Shape>& shared, int warp) {
+    constexpr int kCells = kColumns / kCell;
     const int group = warp / 4;
     const Turns turns{group};
     Accumulator sums[H::kValueDim / kTile] = {};
