@@ -284,4 +284,5 @@ def _shapes(tree: Any) -> Any:
 
 
 def _from_any_library(array: Any) -> jax.Array:
-    return array if isinstance(array, jax.Array) else jnp.from_dlpack(array)
+    array = array if isinstance(array, jax.Array) else jnp.from_dlpack(array)
+    return jax.device_put(array, jax.devices()[0])
