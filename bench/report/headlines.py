@@ -26,13 +26,10 @@ _ROWS = [
         "SmolLM2-135M decode, Q4_0",
         "plain JAX, in float32",
     ),
-    ("cores", "cores: SmolLM2-135M Q4_0 decode 1×256", "SmolLM2-135M decode, Q4_0", ""),
 ]
 
 
 def _comparison(row: Record, plain: str) -> list[str]:
-    if row.get("llama_cpp"):  # On all its cores.
-        return [ratio(row["llama_cpp"][-1] / row["seconds"][-1]), "llama.cpp"]
     if peer := fastest(row):
         return [ratio(row["speedups"][peer]), plain if peer.startswith("XLA") else family(peer)]
     return []
