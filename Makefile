@@ -40,7 +40,8 @@ test: $(VENV)/built
 # The tests that need no Flax.
 test-core: $(VENV)/built
 	$(pytest) --ignore tests/models --ignore tests/project/test_bench.py \
-	  --ignore tests/project/test_package.py
+	  --ignore tests/project/test_package.py \
+	  -k 'not (in_an_nnx_layer or adding-a-model.md or attention.md)'
 
 bench: $(VENV)/built
 	$(BIN)/python -m bench
