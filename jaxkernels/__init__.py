@@ -14,7 +14,9 @@ from jaxkernels.ops.linear.dequantize import dequantize
 from jaxkernels.ops.linear.embedding import embedding
 from jaxkernels.ops.linear.int8 import default_allow_int8
 from jaxkernels.ops.linear.linear import linear
+from jaxkernels.ops.linear.loss import linear_cross_entropy, linear_logprobs
 from jaxkernels.ops.linear.quantize import quantize
+from jaxkernels.ops.linear.remat import dots_saveable
 from jaxkernels.ops.rms_norm import add_rms_norm, rms_norm
 from jaxkernels.ops.rope.rope import apply_rotary, qk_norm_rope, rope
 from jaxkernels.ops.rope.rope_qkv import rope_qkv, rope_qkv_to_cache
@@ -36,12 +38,15 @@ __all__ = [
     "default_allow_int8",
     "dequantize",
     "dot_product_attention",
+    "dots_saveable",
     "dsv4",
     "embedding",
     "export_checks",
     "fuse",
     "geglu",
     "linear",
+    "linear_cross_entropy",
+    "linear_logprobs",
     "paged_attention",
     "qk_norm_rope",
     "quantize",

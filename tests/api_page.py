@@ -54,7 +54,7 @@ def parameters(thing):
         if p.kind is p.KEYWORD_ONLY and not keywords:
             keywords = True
             yield "*"
-        name = f"**{p.name}" if p.kind is p.VAR_KEYWORD else p.name
+        name = {p.VAR_KEYWORD: "**", p.VAR_POSITIONAL: "*"}.get(p.kind, "") + p.name
         yield name if p.default is p.empty else f"{name}={default(p.default)}"
 
 

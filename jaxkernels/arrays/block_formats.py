@@ -99,6 +99,14 @@ FORMATS = {
 }
 
 
+# The one type that is not ggml's: see fp8.py.
+FP8 = "FP8"
+
+
+def block_size(qtype: str) -> int:
+    return RUN if qtype == FP8 else FORMATS[qtype].block_size
+
+
 def pack_bits(values: jax.Array, bits: int, span: int | None = None) -> jax.Array:
     """Packs the last axis: `span` values fill the low bits of `span` bytes, the next `span` values
     the bits above them, and so on. The default span packs each run of 32 by itself."""

@@ -1,4 +1,4 @@
-"""A matrix held in one of ggml's block formats."""
+"""A matrix, or one for each expert, held in FP8 or in one of ggml's block formats."""
 
 import dataclasses
 import enum
@@ -13,8 +13,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxkernels._core.checks import kind_of
-from jaxkernels.arrays import block_formats
-from jaxkernels.arrays.block_formats import FORMATS, Planes
+from jaxkernels.arrays import block_formats, fp8
+from jaxkernels.arrays.block_formats import FORMATS, FP8, Planes
 
 # Up to this size NumPy rearranges blocks sooner than XLA compiles a program for it.
 _MAX_HOST_BYTES = 4 << 20
@@ -31,12 +31,17 @@ class QuantizedTensor:
     A pytree whose leaves are uint8 arrays of shape [out, blocks, bytes], so the sharding that
     would split the dense matrix splits it too, as long as each device gets whole blocks. `qtype` is
     the name of its type, and `QuantizedTensor.QTYPES` lists the names.
+
+    Those are ggml's types. `from_fp8` makes one more, "FP8". The weights of `experts` have a
+    leading axis, [E, out, in], and so do their leaves.
     """
 
     codes: jax.Array
     high_bits: jax.Array | None
     scales: jax.Array
     qtype: str = dataclasses.field(metadata={"static": True})
+    # The columns of zeros that fill the last block of an FP8 row.
+    padding: int = dataclasses.field(default=0, metadata={"static": True})
 
     QTYPES: ClassVar[tuple[str, ...]] = tuple(FORMATS)
 
@@ -50,6 +55,7 @@ class QuantizedTensor:
           data: the blocks. They are copied, and rearranged for the kernels.
           qtype: one of `QTYPES`, or the matching `gguf.GGMLQuantizationType`.
           shape: `(out, in)`, the reverse of the order in which GGUF lists dimensions.
+            Experts have `(E, out, in)`.
         """
         op = "QuantizedTensor.from_ggml"
         name = qtype_name(op, qtype)
@@ -57,12 +63,12 @@ class QuantizedTensor:
         array: Any = data if isinstance(data, jax.Array) else np.asarray(data)
         if array.dtype != np.uint8:
             raise TypeError(f"{op}: data must be uint8, got {array.dtype}")
-        rows, columns = _matrix_shape(op, shape)
-        blocks_shape = (rows, block_count(op, "shape", columns, name), fmt.ggml_bytes)
+        *rows, columns = _checked_shape(op, shape)
+        blocks_shape = (*rows, block_count(op, "shape", columns, name), fmt.ggml_bytes)
         if array.size != math.prod(blocks_shape):
             raise ValueError(
                 f"{op}: data must hold {math.prod(blocks_shape)} bytes for a {name} matrix of "
-                f"shape {(rows, columns)}, got {array.size}"
+                f"shape {(*rows, columns)}, got {array.size}"
             )
         blocks = array.reshape(blocks_shape)
         if isinstance(array, np.ndarray) and array.size <= _MAX_HOST_BYTES:
@@ -72,12 +78,31 @@ class QuantizedTensor:
             planes = jax.block_until_ready(_from_ggml(blocks, name))
         return cls(planes.codes, planes.high_bits, planes.scales, name)
 
+    @classmethod
+    def from_fp8(
+        cls,
+        weight: ArrayLike,
+        scales: ArrayLike,
+        block: tuple[int, int | None] | None = (128, 128),
+    ) -> "QuantizedTensor":
+        """Takes float8_e4m3fn values and their scales. A value stands for `weight · scale`.
+
+        Args:
+          weight: `[out, in]`, or `[E, out, in]` for experts.
+          scales: one float for each block, after any axis of experts. Edge blocks may be partial.
+          block: a block's rows and columns. Its columns are a multiple of 32, or None for a whole
+            row, so `(1, None)` is a scale for each row. None is one scale for a whole matrix.
+        """
+        planes, padding = fp8.to_planes(weight, scales, block)
+        return cls(planes.codes, None, planes.scales, FP8, padding)
+
     def to_ggml(self) -> np.ndarray:
         """The bytes that `from_ggml` took, as uint8 [out, row bytes] on the host."""
-        blocks = _to_ggml(planes_of("QuantizedTensor.to_ggml", self), self.qtype)
-        rows, count, size = blocks.shape
+        op = "QuantizedTensor.to_ggml"
+        blocks = _to_ggml(planes_of(op, self, (2, 3)), qtype_name(op, self.qtype))
+        *rows, count, size = blocks.shape
         host: Any = blocks if isinstance(blocks, jax.core.Tracer) else np.array(blocks)
-        return host.reshape(rows, count * size)
+        return host.reshape(*rows, count * size)
 
     @classmethod
     def concatenate(cls, tensors: Sequence["QuantizedTensor"]) -> "QuantizedTensor":
@@ -87,14 +112,17 @@ class QuantizedTensor:
         if not all(isinstance(tensor, cls) for tensor in tensors):
             kinds = [type(tensor).__name__ for tensor in tensors]
             raise TypeError(f"{op}: tensors must all be QuantizedTensors, got {kinds}")
-        if len({(tensor.qtype, tensor.shape[1]) for tensor in tensors}) != 1:
+        if len({(t.qtype, t.shape[1:], t.scales.shape[1:]) for t in tensors}) != 1:
             raise ValueError(
                 f"{op}: tensors must be one or more of the same qtype and width, got {tensors}"
             )
         return jax.tree.map(lambda *planes: jnp.concatenate(planes), *tensors)
 
     def __getitem__(self, rows: slice) -> "QuantizedTensor":
-        """`weight[a:b]` is those rows."""
+        """`weight[a:b]` is those rows.
+
+        Where there is an axis of experts, this and `concatenate` work along that.
+        """
         if not isinstance(rows, slice):
             raise TypeError(
                 f"QuantizedTensor: the index must be a slice of rows, got {rows!r}; "
@@ -105,12 +133,16 @@ class QuantizedTensor:
     @property
     def block_size(self) -> int:
         """The values in a block: 32 or 256."""
-        return FORMATS[self.qtype].block_size
+        return block_formats.block_size(self.qtype)
 
     @property
-    def shape(self) -> tuple[int, int]:
-        """`(out, in)`."""
-        return self.codes.shape[-3], self.codes.shape[-2] * self.block_size
+    def shape(self) -> tuple[int, ...]:
+        """`(out, in)`.
+
+        With an axis of experts, `(E, out, in)`.
+        """
+        *rows, blocks, _ = self.codes.shape
+        return *rows, blocks * self.block_size - self.padding
 
     @property
     def nbytes(self) -> int:
@@ -119,16 +151,21 @@ class QuantizedTensor:
 
     def __repr__(self) -> str:
         # Tree utilities put shardings, None and other stand-ins in place of the arrays.
-        if len(getattr(self.codes, "shape", ())) == 3:
+        if len(getattr(self.codes, "shape", ())) >= 3:
             return f"QuantizedTensor({self.qtype}, shape={self.shape})"
         return f"QuantizedTensor({self.qtype}, codes={self.codes!r})"
+
+
+def _deserialize_static(text: bytes) -> tuple[str, int]:
+    qtype, _, padding = text.decode().partition(" ")
+    return qtype, int(padding or 0)
 
 
 jax.export.register_pytree_node_serialization(
     QuantizedTensor,
     serialized_name="jaxkernels.QuantizedTensor",
-    serialize_auxdata=lambda static: static[0].encode(),
-    deserialize_auxdata=lambda qtype: (qtype.decode(),),
+    serialize_auxdata=lambda static: " ".join(map(str, static)).encode(),
+    deserialize_auxdata=_deserialize_static,
 )
 
 
@@ -150,30 +187,36 @@ def block_count(op: str, argument: str, columns: int, qtype: str) -> int:
     return columns // size
 
 
-def planes_of(op: str, weight: QuantizedTensor) -> Planes:
+def planes_of(
+    op: str, weight: QuantizedTensor, ranks: Sequence[int] = (2,), name: str = "weight"
+) -> Planes:
     """The leaves, checked: a tree map or a checkpoint may have put anything there."""
     if not isinstance(weight, QuantizedTensor):
-        raise TypeError(f"{op}: weight must be a QuantizedTensor, got {kind_of(weight)}")
+        raise TypeError(f"{op}: {name} must be a QuantizedTensor, got {kind_of(weight)}")
     planes = Planes(weight.codes, weight.high_bits, weight.scales)
-    sizes = FORMATS[qtype_name(op, weight.qtype)].plane_bytes
-    leading = np.shape(weight.codes)[:2]
-    for name, plane, size in zip(Planes._fields, planes, sizes, strict=True):
+    leading = np.shape(weight.codes)[:-1]
+    if qtype_name(op, weight.qtype, (*FORMATS, FP8)) == FP8:
+        expected = fp8.plane_shapes(leading, np.shape(weight.scales))
+    else:
+        expected = [(*leading, n) if n else None for n in FORMATS[weight.qtype].plane_bytes]
+    axes = "out, blocks" if 2 in ranks else "experts, out, blocks"
+    for field, plane, wanted in zip(Planes._fields, planes, expected, strict=True):
         shape = None if plane is None else np.shape(plane)
-        if shape != ((*leading, size) if size else None) or len(leading) != 2:
-            expected = f"[out, blocks, {size}]" if size else "None"
-            raise ValueError(
-                f"{op}: weight.{name} must be {expected} for {weight.qtype}, got {shape}"
-            )
+        if shape != wanted or len(leading) not in ranks:
+            form = f"[{axes}, {wanted[-1]}]" if wanted else "None"
+            raise ValueError(f"{op}: {name}.{field} must be {form} for {weight.qtype}, got {shape}")
         if plane is not None and plane.dtype != np.uint8:
-            raise TypeError(f"{op}: weight.{name} must be uint8, got {plane.dtype}")
+            raise TypeError(f"{op}: {name}.{field} must be uint8, got {plane.dtype}")
     return planes
 
 
-def _matrix_shape(op: str, shape: Sequence[int]) -> tuple[int, int]:
+def _checked_shape(op: str, shape: Sequence[int]) -> tuple[int, ...]:
     try:
-        rows, columns = map(operator.index, shape)
-    except (TypeError, ValueError):
-        rows = columns = -1
-    if min(rows, columns) < 0:
-        raise ValueError(f"{op}: shape must be two sizes, (out, in), got {shape!r}")
-    return rows, columns
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        sizes = ()
+    if len(sizes) not in (2, 3) or min(sizes) < 0:
+        raise ValueError(
+            f"{op}: shape must be two sizes, (out, in), or three for experts, got {shape!r}"
+        )
+    return sizes

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxkernels as jk
 from jaxkernels.arrays.block_formats import FORMATS
-from jaxkernels.ops.linear import linear as linear_module
+from jaxkernels.ops.linear import product
 from tests.support import (
     assert_rows_close,
     collectives,
@@ -294,8 +294,8 @@ def test_zero_tiny_and_huge_activations(tokens, rng):
 
 @every_dtype
 def test_gradients_on_quantised_weights_over_several_slabs(dtype, rng, monkeypatch):
-    monkeypatch.setattr(linear_module, "_MIN_SLAB_VALUES", 2**15)
-    monkeypatch.setattr(linear_module, "_MAX_SLAB_VALUES", 2**15)
+    monkeypatch.setattr(product, "_MIN_SLAB_VALUES", 2**15)
+    monkeypatch.setattr(product, "_MAX_SLAB_VALUES", 2**15)
     weight, values = random_weight(rng, "Q4_K", (300, 256))
     x, bias = normal(rng, (2, 99, 256), dtype), normal(rng, (300,))
     y_grad = normal(rng, (2, 99, 300), dtype)
@@ -387,3 +387,35 @@ def test_bad_arguments(changes, error, message):
     arguments = {"x": np.zeros((2, 8), np.float32), "weight": np.zeros((3, 8), np.float32)}
     with pytest.raises(error, match=f"linear: {message}"):
         jk.linear(**arguments | changes)
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 21])
+@every_dtype
+def test_a_transposed_weight(tokens, dtype, rng):
+    x, weight = normal(rng, (tokens, 531), dtype), normal(rng, (531, 2101), dtype)
+    y, pull_back = jax.vjp(functools.partial(jk.linear, transposed=True), x, weight)
+    assert_rows_close(y, f64(x) @ f64(weight), dtype)
+    x_grad, weight_grad = pull_back(y := normal(rng, y.shape, dtype))
+    assert_rows_close(x_grad, f64(y) @ f64(weight).T, dtype)
+    assert_rows_close(weight_grad.ravel(), (f64(x).T @ f64(y)).ravel(), dtype)
+
+
+def test_a_transposed_weight_is_not_copied_and_may_be_split(rng):
+    x, weight = normal(rng, (4, 4096)), normal(rng, (4096, 4096))
+    function = functools.partial(jk.linear, transposed=True)
+    assert compile_for(function, x, weight).memory_analysis().temp_size_in_bytes < weight.nbytes
+    mesh = jax.make_mesh((2, 2), ("in", "out"), devices=jax.devices("cpu"))
+    x, weight = x[:, :8], weight[:8, :6]
+    y = function(x, jax.device_put(weight, NamedSharding(mesh, P("in", "out"))))
+    assert y.sharding.spec == P(None, "out")
+    assert_rows_close(y, f64(x) @ f64(weight))
+
+
+def test_a_remat_policy_can_save_products(rng):
+    def products_in_gradient(policy):
+        function = jax.checkpoint(lambda x, w: jnp.sin(jk.linear(x, w)).sum(), policy=policy)
+        jaxpr = jax.make_jaxpr(jax.value_and_grad(function))(*normal(rng, (2, 4, 4)))
+        return str(jaxpr).count("jaxkernels_linear[")
+
+    assert products_in_gradient(jax.checkpoint_policies.dots_saveable) == 2
+    assert products_in_gradient(jk.dots_saveable) == 1

@@ -35,7 +35,7 @@ def test_any_shape_is_right_and_survives_wild_values(draw, seed):
     print(function, shapes_of(args))
     native = odd_shapes.jitted(draw, function, "native")
     results = native(*args)
-    least_error = ERROR["bfloat16" if draw is odd_shapes.linear_quantised else d.dtype]
+    least_error = ERROR["bfloat16" if draw in odd_shapes.QUANTISED else d.dtype]
     assert_close(results, odd_shapes.jitted(draw, function, "reference")(*args), least_error)
 
     for _ in range(4):
@@ -52,5 +52,5 @@ def test_every_op_is_drawn():
     functions = {name for name in jk.__all__ if name.islower()}
     functions |= {f"dsv4_{name}" for name in jk.dsv4.__all__}
     functions -= {"dsv4", "dsv4_empty_cache", "export_checks", "rope_table"}
-    functions -= {"default_allow_int8", "fuse"}
+    functions -= {"default_allow_int8", "dots_saveable", "fuse"}
     assert functions <= {draw.__name__ for draw in odd_shapes.DRAWS}

@@ -15,7 +15,8 @@ import jaxkernels as jk
 from jaxkernels.arrays.block_formats import FORMATS
 from tests.support import TOLERANCE, normal
 from tests.support.attention_oracle import random_dsv4_cache, to_layout
-from tests.support.cases.linear import host_tensor
+from tests.support.cases.linear import host_copy, host_tensor
+from tests.support.quantized import random_fp8
 
 # Around the widths of vectors, warps and tiles. Seed 0 takes the first of every choice, so that is
 # the one with the most operands and options.
@@ -357,6 +358,54 @@ def linear_quantised(d):
     return _linear(d, d.quantized, allow_int8=not d.flag())
 
 
+def linear_transposed(d):
+    tokens, width = d.one_of(5, 1, 3, 33), d.one_of(*SIZES)
+    weight = d.weight(width, d.one_of(*WIDTHS[:-1])) / 8
+    return partial(jk.linear, transposed=True), (d.floats(tokens, width), weight)
+
+
+def linear_fp8(d):
+    block = d.one_of((128, 128), (16, 64), (1, None), None)
+    shapes = (d.one_of(256, 40, 96, 448),)
+    return _linear(d, lambda rows: host_copy(random_fp8(d.rng, (rows, *shapes), block)[0]))
+
+
+def _loss(d, draw_options):
+    tokens, (vocabulary, width) = d.tokens(), (d.one_of(*WIDTHS), d.one_of(*SIZES))
+    options = {"softcap": d.one_of(3.0, None), "transposed": d.flag(), **draw_options}
+    weight = d.floats(vocabulary, width) * np.asarray(width**-0.5, jnp.dtype(d.dtype))
+    weight = np.ascontiguousarray(weight.T) if options["transposed"] else weight
+    targets = np.asarray(d.indices(vocabulary + 1, *tokens) - 1)
+    positive = d.maybe(np.asarray(d.rng.uniform(0.5, 2, tokens), np.float32))
+    return options, (d.floats(*tokens, width), weight, targets, positive)
+
+
+def linear_logprobs(d):
+    options, args = _loss(d, {"return_lse": not d.flag(), "return_entropy": not d.flag()})
+
+    def function(x, weight, targets, temperature, implementation):
+        given = options if temperature is None else options | {"temperature": temperature}
+        return jk.linear_logprobs(x, weight, targets, **given, implementation=implementation)
+
+    return function, args
+
+
+def linear_cross_entropy(d):
+    options, args = _loss(d, {"z_loss": d.one_of(0.1, 0.0)})
+
+    def function(x, weight, targets, token_weights, implementation):
+        return jk.linear_cross_entropy(
+            x,
+            weight,
+            targets,
+            token_weights=token_weights,
+            **options,
+            implementation=implementation,
+        )
+
+    return function, args
+
+
 def linear_fused(d):
     tokens, gated, offset = d.one_of(17, 1, 2, 16, 32), d.flag(), d.one_of(1.0, 0.0)
     activation = d.one_of("geglu", "swiglu", jk.SwiGLU(1.3, 1.702, 1.0)) if gated else None
@@ -379,6 +428,8 @@ def linear_fused(d):
 # Those whose gradients are checked too, and all.
 SMOOTH = [rms_norm, add_rms_norm, swiglu, softmax, rope, apply_rotary, qk_norm_rope, rope_qkv]
 SMOOTH += [geglu, attention, dot_product_attention, dsv4_q_norm_rope, linear, linear_quantised]
+SMOOTH += [linear_transposed, linear_fp8, linear_logprobs, linear_cross_entropy]
+QUANTISED = [linear_quantised, linear_fp8]
 DRAWS = [*SMOOTH, argmax, sample, rope_qkv_to_cache, write_kv, paged_attention, dsv4_indexer_q]
 DRAWS += [dsv4_k_norm_rope_store, dsv4_read_cache, dsv4_sparse_attention]
 DRAWS += [quantize, dequantize, embedding, linear_fused]

@@ -1,5 +1,6 @@
 """Random quantised weights, with their values according to the `gguf` package."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -49,3 +50,13 @@ def random_weight(rng, qtype, shape):
     blocks = random_blocks(rng, qtype, shape)
     values = gguf_values(blocks, qtype).astype(np.float64)
     return jk.QuantizedTensor.from_ggml(blocks, qtype, shape), values
+
+
+def random_fp8(rng, shape, block=(128, 128)):
+    """An FP8 `QuantizedTensor`, and its values in float64."""
+    codes = (rng.standard_normal(shape) * 60).astype(ml_dtypes.float8_e4m3fn)
+    height, width = (size or whole for size, whole in zip(block or (0, 0), shape[-2:], strict=True))
+    rows, columns = np.arange(shape[-2])[:, None] // height, np.arange(shape[-1]) // width
+    scales = rng.uniform(1e-3, 4e-3, (*shape[:-2], rows.max() + 1, columns.max() + 1)).astype("f")
+    values = codes.astype(np.float64) * scales[..., rows, columns]
+    return jk.QuantizedTensor.from_fp8(codes, scales, block), values

@@ -27,9 +27,10 @@ struct RunHeader {
 
   JK_DEVICE void Read(const QuantizedMatrix& matrix, uint32_t row, uint32_t run) {
     constexpr int kBytes = F::kFactorBytes * F::kRunGroups;
+    const int shift = F::kHeader == Header::kFloat ? matrix.scale_shift : 0;
     const uint8_t* header = Locate<F::kHeaderBytes>(
-        matrix.scales, row, static_cast<uint32_t>(matrix.runs) / F::kBlockRuns,
-        run / F::kBlockRuns);
+        matrix.scales, row, static_cast<uint32_t>(matrix.runs) / F::kBlockRuns >> shift,
+        run / F::kBlockRuns >> shift);
     shared = LoadPacked<F::kSharedBytes>(header).words[0], factors = 0;
     if constexpr (F::kHasFactors) {
       factors =
@@ -72,10 +73,16 @@ JK_DEVICE uint32_t DecodeWord(uint32_t low, uint32_t high, int i) {
 // A decoded word's bytes as floats, each kByteBias<F> above its level. Dropping a byte into a
 // mantissa is several times faster than converting it.
 template <typename F>
-inline constexpr float kByteBias = F::kLevels == Levels::kLinear ? 128 + F::kZero : 32768 + 128;
+inline constexpr float kByteBias = F::kLevels == Levels::kFp8      ? 0
+                                   : F::kLevels == Levels::kLinear ? 128 + F::kZero
+                                                                   : 32768 + 128;
 
 template <typename F>
 JK_DEVICE float BiasedLevel(uint32_t word, int byte) {
+  if constexpr (F::kLevels == Levels::kFp8) {
+    const float2 pair = UnpackPair<Fp8>(word >> byte / 2 * 16);
+    return byte % 2 ? pair.y : pair.x;
+  }
   return BitCast<float>(F::kLevels == Levels::kLinear
                             ? PermuteBytes(word, 0x43000000, 0x7044 | byte << 8)
                             : PermuteBytes(word ^ 0x80808080, 0x47000000, 0x7404 | byte << 4));

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxkernels._core import Checker, Implementation, Op, public
 from jaxkernels.arrays.block_formats import Planes
 from jaxkernels.arrays.quantized_tensor import QuantizedTensor, planes_of
-from jaxkernels.ops.linear.weights import as_dense, weight_axes, weight_shape
+from jaxkernels.ops.linear.weights import as_dense, unpadded, weight_axes, weight_shape
 
 
 def _shapes(dtype: str, rows: tuple[int, int] | None, **weight: Any) -> Any:
@@ -49,10 +49,10 @@ def dequantize(
 ) -> jax.Array:
     """The [out, in] values of `weight`: exact in float32, else rounded once."""
     check = Checker("dequantize")
-    planes = planes_of(check.op, weight)._asdict()
+    planes = planes_of(check.op, weight, (2, 3))._asdict()
     name = check.float_dtype("dtype", dtype).name
     exact = "float32" if name == "float64" else name
     y = _DEQUANTIZE(
         **planes, qtype=weight.qtype, dtype=exact, rows=None, implementation=implementation
     )
-    return y.astype(name)
+    return unpadded(y, weight).astype(name)

@@ -133,4 +133,5 @@ def embedding(
         implementation=implementation,
         **arguments,
     ).astype(name)
+    y = weights.unpadded(y, weight)
     return where_rows(_has_row(ids, count), y, jnp.nan) if split_rows else y

@@ -44,11 +44,14 @@ def quantize(
     """Rounds an [out, in] matrix to "Q8_0" or "Q4_0", giving the same bytes as ggml.
 
     `in` must be a multiple of 32. A block with a NaN or an infinity reads back as NaN.
+
+    The weights of `experts`, [E, out, in], are taken too.
     """
     check = Checker("quantize")
     name = qtype_name(check.op, qtype, ("Q8_0", "Q4_0"))
     weight = check.floats("weight", weight)
-    check.that(weight.ndim == 2, "weight", "be a matrix, [out, in]", f"shape {weight.shape}")
-    block_count(check.op, "weight", weight.shape[1], name)
+    expected = "be a matrix, [out, in], or one for each expert"
+    check.that(weight.ndim in (2, 3), "weight", expected, f"shape {weight.shape}")
+    block_count(check.op, "weight", weight.shape[-1], name)
     codes, scales = _QUANTIZE(weight=weight, qtype=name, implementation=implementation)
     return QuantizedTensor(codes, None, scales, name)

@@ -5,11 +5,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxkernels.arrays.block_formats import FORMATS, BlockFormat, Header, Planes, unpack_bits
+from jaxkernels.arrays.block_formats import FORMATS, FP8, BlockFormat, Header, Planes, unpack_bits
 
 
 def dequantize(planes: Planes, qtype: str, dtype: DTypeLike = jnp.float32) -> jax.Array:
     """Planes of [..., blocks, bytes] to values of [..., blocks, block_size]."""
+    if qtype == FP8:
+        return _fp8(planes).astype(dtype)
     fmt = FORMATS[qtype]
     levels = _levels(planes, fmt).astype(jnp.float32)
     scale, minimum = _scale_and_minimum(planes.scales, fmt.header)
@@ -18,6 +20,13 @@ def dequantize(planes: Planes, qtype: str, dtype: DTypeLike = jnp.float32) -> ja
     if minimum is not None:
         values -= minimum[..., None]
     return values.reshape(levels.shape).astype(dtype)
+
+
+def _fp8(planes: Planes) -> jax.Array:
+    values = lax.bitcast_convert_type(planes.codes, jnp.float8_e4m3fn).astype(jnp.float32)
+    scales = lax.bitcast_convert_type(planes.scales, jnp.float32)
+    runs_a_group = values.shape[-2] // max(scales.shape[-1], 1)
+    return values * jnp.repeat(scales, runs_a_group, -1)[..., None]
 
 
 def _levels(planes: Planes, fmt: BlockFormat) -> jax.Array:

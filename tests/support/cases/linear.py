@@ -8,8 +8,12 @@ from tests.support.cases import Case
 from tests.support.quantized import random_tensor
 
 
+def host_copy(tensor):
+    return jax.tree.map(np.asarray, tensor)
+
+
 def host_tensor(rng, qtype, shape):
-    return jax.tree.map(np.asarray, random_tensor(rng, qtype, shape))
+    return host_copy(random_tensor(rng, qtype, shape))
 
 
 SPLITS = {

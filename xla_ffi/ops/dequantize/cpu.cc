@@ -27,6 +27,29 @@ void Decode(const QuantizedMatrix& matrix, int64_t first, int runs, float* value
   }
 }
 
+// An FP8 code, moved to where float16 has its fields, is its value over 2^8.
+template <>
+void Decode<FP8>(const QuantizedMatrix& matrix, int64_t first, int runs, float* values) {
+  using Shorts = Like<int16_t, Ints>;
+  constexpr int kStep = 2 * kLanes;
+  for (int64_t run = first; run < first + runs; ++run) {
+    const float scale = 256 * Read<float>(matrix.scales + (run >> matrix.scale_shift) * 4);
+    for (int i = 0; i < kRun; i += kStep, values += kStep) {
+      const uint8_t* codes = matrix.codes + run * kRun + i;
+#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC would convert each half by itself.
+      const Shorts wide = Shorts(_mm256_cvtepi8_epi16(Read<__m128i>(codes)));
+#else
+      const Shorts wide =
+          __builtin_convertvector(Read<VectorOf<int8_t, kStep>::Type>(codes), Shorts);
+#endif
+      const Shorts fields = wide * 128 & ~0x4000;
+      Float16 halves[kStep];
+      Write(halves, fields | ((fields + 0x80) & 0x4000));  // Only NaN's code carries that far.
+      Store(values, Load(halves) * scale), Store(values + kLanes, Load(halves + kLanes) * scale);
+    }
+  }
+}
+
 }  // namespace
 
 RunDecoder cpu::DecoderOf(QType qtype) {

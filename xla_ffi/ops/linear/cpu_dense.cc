@@ -126,6 +126,55 @@ void Pack(const LinearArgs& args, int64_t row, int64_t column, int columns, Pane
   std::memset(panel.words + CeilDiv(columns, kDepth), 0, padding * sizeof(PanelColumn));
 }
 
+// A weight of [width, rows] already has a row to a lane.
+template <typename W>
+void PackTransposed(const LinearArgs& args, int64_t row, int64_t column, int columns,
+                    Panel<WidenedProduct>& panel) {
+  const int rows = Min<int64_t>(kPanelRows, args.rows - row);
+  if (rows < kPanelRows || columns % kRun) panel = {};
+  const W* from = static_cast<const W*>(args.dense.data) + column * args.rows + row;
+  for (int k = 0; k < columns; ++k, from += args.rows) {
+    PrefetchAhead(from, 64);
+    ForVectors(rows, [&](int64_t i, auto lanes)
+                         JK_LAMBDA { panel.words[k][i / kLanes] = Load(from + i, lanes); });
+  }
+}
+
+// For a few tokens, adds up the lines of such a weight, each times its x.
+template <typename W>
+void TransposedMatvec(const Device& device, const LinearArgs& args) {
+  constexpr int kLines = 8, kMostRows = 2048, kUnit = 64;
+  ParallelFor(
+      device, CeilDiv(args.rows, kUnit), kUnit * args.width / 8, [&](int64_t begin, int64_t end) {
+        const int64_t stop = Min(end * kUnit, args.rows);
+        for (int64_t row = begin * kUnit; row < stop; row += kMostRows) {
+          const int rows = Min<int64_t>(kMostRows, stop - row);
+          alignas(64) float sums[kMaxMatvecTokens][kMostRows] = {};
+          for (int64_t column = 0; column < args.width; column += kLines) {
+            const int lines = Min<int64_t>(kLines, args.width - column);
+            const W* from = static_cast<const W*>(args.dense.data) + column * args.rows + row;
+            for (int token = 0; token < args.tokens; ++token) {
+              float x[kLines];
+              ToFloats(args.x, token * args.width + column, lines, x);
+              const auto add = [&](int count) JK_LAMBDA {
+                ForVectors(rows, [&](int64_t i, auto lanes) JK_LAMBDA {
+                  Floats sum = Load(sums[token] + i);
+#pragma GCC unroll 8
+                  for (int k = 0; k < count; ++k)
+                    sum += Load(from + k * args.rows + i, lanes) * x[k];
+                  Store(sums[token] + i, sum);
+                });
+              };
+              lines == kLines ? add(kLines) : add(lines);
+            }
+          }
+          for (int token = 0; token < args.tokens; ++token) {
+            StoreSums(args, token, row, sums[token], rows);
+          }
+        }
+      });
+}
+
 void PackDecoded(const LinearArgs& args, int64_t row, int64_t column, int columns,
                  Panel<WidenedProduct>& panel) {
   const QuantizedMatrix& matrix = args.quantized;
@@ -174,6 +223,11 @@ void Tiled(const Device& device, const LinearArgs& args) {
 void DenseLinear(const Device& device, const LinearArgs& args) {
   VisitFloat(args.dense.dtype, [&](auto type) {
     using W = decltype(type);
+    if (args.transposed) {
+      if (args.tokens <= kMaxMatvecTokens) return TransposedMatvec<W>(device, args);
+      using P = WidenedProduct;
+      return Matmul<Panel<P>>(device, args, {Convert<P>, PackTransposed<W>, Multiply<P>});
+    }
     if (args.tokens > kMaxMatvecTokens) {
 #if defined(__AVX512F__)
       const bool narrow = std::is_same_v<W, BFloat16> && args.x.dtype == DType::kBFloat16;

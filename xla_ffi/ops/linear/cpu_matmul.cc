@@ -122,7 +122,7 @@ TiledKernel<Panel> KernelFor() {
 
 void QuantizedMatmul(const Device& device, const LinearArgs& args) {
   TiledKernel<Panel> kernel;
-  VisitFormat(args.quantized.qtype, [&](auto format) {
+  VisitIntegerFormat(args.quantized.qtype, [&](auto format) {
     using F = decltype(format);
     kernel = KernelFor<F, ProductFor<F>>();
 #if defined(__AVX512F__)

@@ -137,7 +137,7 @@ __attribute__((noinline)) Activations Round(const LinearArgs& args, bool paired)
 }  // namespace
 
 void QuantizedMatvec(const Device& device, const LinearArgs& args) {
-  VisitFormat(args.quantized.qtype, [&](auto format) {
+  VisitIntegerFormat(args.quantized.qtype, [&](auto format) {
     using F = decltype(format);
     const QuantizedMatrix matrix = args.quantized;
     const Activations x = Round<F::kGroup>(args, kPaired<F>);

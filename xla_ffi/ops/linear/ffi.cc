@@ -12,6 +12,7 @@ void Run(const Call& call) {
   args.x = x.Floats(x.size());
   if (dense) {
     args.dense = dense.Floats(args.rows * args.width);
+    args.transposed = call.Has("transposed") && call.Flag("transposed");
   } else {
     args.quantized = ReadQuantizedMatrix(call);
     Require(args.quantized.rows == args.rows && args.quantized.runs * kRun == args.width,

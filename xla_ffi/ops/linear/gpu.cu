@@ -6,6 +6,7 @@ void Linear(const Device& device, const LinearArgs& args) {
   Require(args.rows < INT32_MAX / 2 && args.width < INT32_MAX / 2, "the weight is too large");
   gpu::RequireAligned(args.x.data, args.dense.data, args.norm.data);
   if (args.dense) {
+    Require(!args.transposed, "no GPU kernel takes a transposed weight");
     Require(args.width % gpu::kChunk == 0, "the weight's rows must be a multiple of 8 long");
     Require(args.rows * args.width / gpu::kChunk <= INT32_MAX, "the weight is too large");
   } else {

@@ -172,7 +172,7 @@ void LaunchMatvec(const Device& device, const LinearArgs& args) {
 
 void QuantizedMatvec(const Device& device, const LinearArgs& args) {
   Require(args.tokens == 1, "a GPU rounds only a single token to int8");
-  VisitFormat(args.quantized.qtype, [&](auto format) {
+  VisitIntegerFormat(args.quantized.qtype, [&](auto format) {
     // A short row leaves a lane too little to ask for.
     if (args.quantized.runs <= kWarpSize) return LaunchMatvec<decltype(format), 8>(device, args);
     LaunchMatvec<decltype(format), 2>(device, args);

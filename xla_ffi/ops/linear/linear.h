@@ -29,6 +29,7 @@ struct LinearArgs {
   float eps, norm_offset;
   Activation activation;  // If present, y is [tokens, rows / 2]: this, of the two halves.
   bool int8;              // Whether x is rounded to int8, for integer products with `quantized`.
+  bool transposed;        // Whether `dense` is [width, rows]. Only the CPU takes that.
   // For x in the form that the kernel reads.
   void* scratch;
   int64_t scratch_bytes;

@@ -1,0 +1,213 @@
+"""The ops behind the loss, which form the logits for one chunk of tokens at a time.
+
+The vocabulary is cut into equal parts, each with a softmax of its own, so that devices can split
+it. Targets and results have a last axis with an entry for each part, and temperatures one of size 1.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkernels._core import Backward, Op, Shaped, like
+from jaxkernels.ops import logprobs
+from jaxkernels.ops.linear import product
+from jaxkernels.ops.linear.weights import product_axes, weight_shape
+from jaxkernels.ops.logprobs import COTANGENTS, LOGPROBS, LOGPROBS_BACKWARD, RESULTS
+from jaxkernels.reference import logprobs as reference
+
+# A chunk's logits and their gradient take six bytes each. Every chunk reads the whole weight and
+# adds to the whole of its gradient, so a GPU wants large ones.
+_CPU_LOGITS, _GPU_LOGITS = 2**25, 160_000_000
+_FLOAT16_SCALE = 2.0**9  # for the largest cotangent, which leaves room for z_loss and the entropy
+
+Arrays = dict[str, Any]
+
+
+def _wide_dtype(x: Shaped) -> Any:
+    return jnp.promote_types(x.dtype, jnp.float32)
+
+
+def _shapes(x: Shaped, targets: Shaped, **_: Any) -> dict[str, Any]:
+    return dict.fromkeys(RESULTS, like(targets, dtype=_wide_dtype(x)))
+
+
+def _backward_shapes(wrt: tuple[str, ...], ahead: bool = False, **arguments: Any) -> Any:
+    """Gradients that are formed ahead of their cotangent keep the range of float32."""
+    x = arguments["x"]
+    dtypes = {"x": product.product_dtype(x), "weight": _wide_dtype(x)} if ahead else {}
+    gradients = {f"{name}_grad": like(arguments[name], dtype=dtypes.get(name)) for name in wrt}
+    return gradients | (_shapes(**arguments) if ahead else {})
+
+
+def _in_chunks(
+    backend: str | None, vocabulary: int, step: Callable[..., Any], total: Any, tokens: Arrays
+) -> tuple[Any, Any]:
+    """Runs `total, results = step(total, **chunk)`, and joins the results. With no back end there
+    is one chunk. In `tokens` and in the results, all axes but the last are token axes."""
+    shape = tokens["x"].shape[:-1]
+    count = math.prod(shape)
+    most = max((_CPU_LOGITS if backend == "cpu" else _GPU_LOGITS) // vocabulary, 1)
+    alignment = 128 if most >= 128 else 1
+    most -= most % alignment
+    is_symbolic = jax.export.is_symbolic_dim(count)
+    if backend is None or (not is_symbolic and count <= most):
+        return step(total, **tokens)
+
+    chunks = -(-count // most)
+    size = jax.core.min_dim(count, most) if is_symbolic else -(-count // chunks)
+    size += 0 if is_symbolic else -size % alignment
+    flat = jax.tree.map(lambda array: array.reshape(count, array.shape[-1]), tokens)
+
+    def chunk_at(start: Any) -> Arrays:
+        return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size), flat)
+
+    def body(done: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        # The last chunk overlaps the one before it. So it goes first, with no cotangents there.
+        first = (chunks - 1 - done) * size
+        start = jnp.minimum(first, count - size)
+        chunk, is_own = chunk_at(start), (start + jnp.arange(size) >= first)[:, None]
+        for name in chunk.keys() & COTANGENTS:
+            chunk[name] = None if chunk[name] is None else jnp.where(is_own, chunk[name], 0)
+        total, results = step(carry[0], **chunk)
+        write = partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+        return total, jax.tree.map(write, carry[1], results)
+
+    blanks = jax.tree.map(
+        lambda result: jnp.zeros((count, result.shape[-1]), result.dtype),
+        jax.eval_shape(lambda: step(total, **chunk_at(0))[1]),
+    )
+    total, results = lax.fori_loop(0, chunks, body, (total, blanks))
+    return total, jax.tree.map(lambda result: result.reshape(*shape, result.shape[-1]), results)
+
+
+def _logits(
+    backend: str | None, x: jax.Array, targets: jax.Array, skips_ignored: bool, weight: Arrays
+) -> tuple[jax.Array, jax.Array]:
+    """`x` as it was multiplied, and the logits by part."""
+    if skips_ignored:  # Whatever an ignored token holds, it must not reach the weight's gradient.
+        x = jnp.where(targets < 0, 0, x)
+    multiply = product.plain_reference if backend is None else partial(product.lower, backend)
+    z = multiply(x=x, bias=None, width=x.shape[-1], dtype=_wide_dtype(x).name, **weight)
+    return x, z.reshape(*targets.shape, z.shape[-1] // targets.shape[-1])
+
+
+def _by_part(chunk: Arrays) -> Arrays:
+    return jax.tree.map(lambda array: jnp.broadcast_to(array, chunk["targets"].shape), chunk)
+
+
+def _as_multiplied(backend: str | None, x: jax.Array, weight: Arrays) -> Arrays:
+    if backend in (None, "cpu") or weight["qtype"]:
+        return weight
+    return weight | {"weight": product.narrowed(weight["weight"], x)}
+
+
+def _forward(
+    backend: str | None,
+    x: jax.Array,
+    targets: jax.Array,
+    temperature: jax.Array | None,
+    softcap: float | None,
+    skips_ignored: bool,
+    **weight: Any,
+) -> tuple[jax.Array, ...]:
+    measure = reference.logprobs if backend is None else partial(LOGPROBS.call_kernel, backend)
+    weight = _as_multiplied(backend, x, weight)
+
+    def step(_: None, x: jax.Array, **chunk: Any) -> Any:
+        logits = _logits(backend, x, chunk["targets"], skips_ignored, weight)[1]
+        return None, measure(logits=logits, softcap=softcap, **_by_part(chunk))
+
+    tokens = {"x": x, "targets": targets, "temperature": temperature}
+    return _in_chunks(backend, weight_shape(**weight)[0], step, None, tokens)[1]
+
+
+def _float16_scale(tokens: Arrays) -> jax.Array:
+    """A power of two that lifts the gradients of the logits out of float16's subnormal range."""
+    sizes = sum(jnp.abs(tokens[name]) for name in COTANGENTS if tokens[name] is not None)
+    sizes = sizes if tokens["temperature"] is None else sizes / tokens["temperature"]
+    largest = jnp.max(sizes, initial=1e-30, where=jnp.isfinite(sizes))
+    return jnp.ldexp(jnp.float32(_FLOAT16_SCALE), -jnp.frexp(largest)[1])
+
+
+def _backward(
+    backend: str | None,
+    wrt: tuple[str, ...],
+    softcap: float | None,
+    skips_ignored: bool,
+    ahead: bool = False,
+    z_loss: float | None = None,
+    **weight: Any,
+) -> tuple[jax.Array | None, ...]:
+    """With `ahead` it gives the forward results too, so nothing is multiplied twice."""
+    shapes = _backward_shapes(wrt, ahead, **weight)
+    tokens = {name: weight.pop(name) for name in ("x", "targets", "temperature", *COTANGENTS)}
+    dtype, wide = tokens["x"].dtype, _wide_dtype(tokens["x"])
+    weight = _as_multiplied(backend, tokens["x"], weight)
+    if backend in (None, "cpu"):  # which would only widen it again
+        dtype = wide
+    scale: Any = _float16_scale(tokens) if dtype == jnp.float16 else None
+    kernel = partial(LOGPROBS_BACKWARD.call_kernel, backend) if backend else logprobs.gradients
+
+    def unscaled(gradient: jax.Array, name: str) -> jax.Array:
+        return (gradient if scale is None else gradient / scale).astype(shapes[name].dtype)
+
+    def step(total: Any, x: jax.Array, **chunk: Any) -> Any:
+        x, logits = _logits(backend, x, chunk["targets"], skips_ignored, weight)
+        for name in COTANGENTS if scale is not None else ():
+            chunk[name] = jax.tree.map(lambda cotangent: cotangent * scale, chunk[name])
+        *values, z_grad, temperature_grad = kernel(
+            logits=logits, softcap=softcap, z_loss=z_loss, dtype=dtype.name, **_by_part(chunk)
+        )
+        z_grad = z_grad.reshape(*x.shape[:-1], math.prod(logits.shape[-2:]))
+        results = dict(zip(RESULTS, values, strict=True)) if ahead else {}
+        if "temperature" in wrt:
+            summed = temperature_grad.sum(-1, keepdims=True)
+            results["temperature_grad"] = unscaled(summed, "temperature_grad")
+        if "x" in wrt:
+            x_grad = product.x_gradient(backend, z_grad, x, wide, **weight)
+            results["x_grad"] = unscaled(x_grad, "x_grad")
+        if "weight" in wrt:
+            total += product.weight_gradient(backend, z_grad, x, wide, weight["transposed"])
+        return total, results
+
+    zeros = jnp.zeros(weight["weight"].shape, wide) if "weight" in wrt else None
+    total, results = _in_chunks(backend, weight_shape(**weight)[0], step, zeros, tokens)
+    if "weight" in wrt:
+        results["weight_grad"] = unscaled(total, "weight_grad")
+    return tuple(results.get(name) for name in BACKWARD.results)
+
+
+_WEIGHT = product_axes("N", "_")
+_OPERANDS = {"x": "... _", **_WEIGHT, "targets": "... N", "temperature": "... _"}
+_RESULTS = dict.fromkeys(RESULTS, "... N")
+
+BACKWARD = Op(
+    "linear_logprobs_backward",
+    operands=_OPERANDS | dict.fromkeys(COTANGENTS, "... N"),
+    results={
+        "x_grad": "... _ | N",
+        "weight_grad": lambda **options: _WEIGHT["weight"](**options) + " | ...",
+        "temperature_grad": "... _ | N",
+        **_RESULTS,
+    },
+    shapes=_backward_shapes,
+    reference=partial(_backward, None),
+    lower=_backward,
+)
+
+FORWARD = Op(
+    "linear_logprobs",
+    operands=_OPERANDS,
+    results=_RESULTS,
+    shapes=_shapes,
+    reference=partial(_forward, None),
+    backward=Backward(
+        BACKWARD, {name: f"{name}_grad" for name in ("x", "weight", "temperature")}, COTANGENTS
+    ),
+    lower=_forward,
+)

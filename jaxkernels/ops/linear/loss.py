@@ -1,0 +1,224 @@
+"""Log-probabilities and the cross-entropy of a product's logits, which are never held whole."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxkernels._core import Checker, Implementation, public
+from jaxkernels._core.gradients_ahead import gradients_ahead
+from jaxkernels._core.invocation import usual_promotion
+from jaxkernels._core.sharding.explicit_splits import mesh_axes
+from jaxkernels.ops.linear import weights
+from jaxkernels.ops.linear.chunked_logits import BACKWARD, FORWARD
+from jaxkernels.ops.linear.weights import Weight
+
+_MAX_VOCABULARY = 2**30 - 1
+
+
+def _arguments(
+    check: Checker, x: Any, weight: Weight, targets: Any, softcap: Any, transposed: bool
+) -> dict[str, Any]:
+    x = check.floats("x", x, min_rank=1)
+    arguments = weights.product_arguments(check, x, weight, transposed, None)
+    rows = weights.weight_shape(**arguments)[0]
+    check.that(0 < rows <= _MAX_VOCABULARY, "weight", f"have 1 to {_MAX_VOCABULARY} outputs", rows)
+    targets = check.indices("targets", targets)
+    check.shape("targets", targets, x.shape[:-1])
+    if softcap is not None:
+        softcap = check.number("softcap", softcap)
+        check.that(softcap > 0, "softcap", "be positive", softcap)
+    return arguments | {"x": weights.padded(x, weight), "targets": targets, "softcap": softcap}
+
+
+def _for_each_token(check: Checker, name: str, value: Any, x: jax.Array) -> jax.Array:
+    array = check.array(name, value)
+    kinds = ("real floating", "integral", *["bool"] * (name == "token_weights"))
+    if not jnp.isdtype(array.dtype, kinds):
+        check.fail(name, "be real", array.dtype, TypeError)
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    return check.broadcast(name, array.astype(wide), x.shape[:-1])
+
+
+def _matrix(weight: Any, codes: Any, **_: Any) -> jax.Array:
+    return codes if weight is None else weight
+
+
+def _parts(x: jax.Array, transposed: bool | None, **weight: Any) -> int:
+    """Enough parts for any way in which devices may split the vocabulary."""
+    matrix, axis = _matrix(**weight), 1 if transposed else 0
+    sharding, tokens = jax.typeof(matrix).sharding, jax.typeof(x).sharding.spec.partitions
+    names = {*mesh_axes(sharding.spec.partitions[axis]), *sharding.mesh.auto_axes}
+    names.difference_update(*map(mesh_axes, tokens))
+    return math.gcd(matrix.shape[axis], math.prod(sharding.mesh.shape[name] for name in names))
+
+
+def _sums(
+    x: jax.Array, targets: jax.Array, temperature: Any, skips_ignored: bool, **rest: Any
+) -> tuple[jax.Array, ...]:
+    """Each token's log-probability, log-sum-exp and entropy."""
+    parts, targets = _parts(x, **rest), targets[..., None]
+    temperature = None if temperature is None else temperature[..., None]
+    if parts == 1:
+        results = FORWARD(
+            x=x, targets=targets, temperature=temperature, skips_ignored=skips_ignored, **rest
+        )
+        return tuple(result[..., 0] for result in results)
+
+    size, numbers = weights.weight_shape(**rest)[0] // parts, jnp.arange(parts, dtype=jnp.int32)
+    is_own = jnp.minimum(targets // size, parts - 1) == numbers
+    logprob, lse, entropy = FORWARD(
+        x=jnp.where(targets < 0, 0, x) if skips_ignored else x,
+        targets=jnp.where(is_own, targets - numbers * size, -1),
+        temperature=temperature,
+        skips_ignored=False,
+        **rest,
+    )
+    shares = jax.nn.log_softmax(lse)
+    return (
+        (logprob + shares * is_own).sum(-1),
+        jax.nn.logsumexp(lse, -1),
+        (jnp.exp(shares) * (entropy - shares)).sum(-1),
+    )
+
+
+@public(traced=("temperature",))
+@usual_promotion()
+def _linear_logprobs(
+    x: ArrayLike,
+    weight: Weight,
+    targets: ArrayLike,
+    *,
+    temperature: ArrayLike | None,
+    softcap: float | None,
+    wanted: tuple[bool, bool],
+    transposed: bool,
+    implementation: Implementation,
+) -> Any:
+    check = Checker("linear_logprobs")
+    arguments = _arguments(check, x, weight, targets, softcap, transposed)
+    if temperature is not None:
+        temperature = _for_each_token(check, "temperature", temperature, arguments["x"])
+    logprob, *others = _sums(
+        **arguments,
+        temperature=temperature,
+        skips_ignored=not any(wanted),
+        implementation=implementation,
+    )
+    extras = [value for value, is_wanted in zip(others, wanted, strict=True) if is_wanted]
+    return (logprob, *extras) if extras else logprob
+
+
+def linear_logprobs(
+    x: ArrayLike,
+    weight: Weight,
+    targets: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    softcap: float | None = None,
+    return_lse: bool = False,
+    return_entropy: bool = False,
+    transposed: bool = False,
+    implementation: Implementation = None,
+) -> Any:
+    """`log_softmax(z)[target]` in float32, for `z = linear(x, weight)`, which is never held whole.
+
+    Args:
+      x: `[..., W]`.
+      weight: `[V, W]`, dense or quantised.
+      targets: `[...]`. A negative one gives 0 and no gradient, and one of `V` or more gives NaN.
+      temperature: divides `z`. It is positive, and may be traced, or one for each token.
+      softcap: turns `z` into `softcap · tanh(z / softcap)`, before the temperature.
+      return_lse: also return `logsumexp(z)`.
+      return_entropy: also return the entropy of `softmax(z)`.
+      transposed: `weight` is a dense `[W, V]` array, as Flax stores it.
+
+    Returns:
+      An array `[...]`, or a tuple of it and those asked for. All are differentiable.
+    """
+    check = Checker("linear_logprobs")
+    check.implementation(implementation)
+    given: Any = temperature
+    if isinstance(temperature, numbers.Number):
+        number = check.number("temperature", temperature)
+        check.that(number > 0, "temperature", "be positive", temperature)
+        given = None if number == 1 else number
+    elif not hasattr(temperature, "shape"):
+        check.fail("temperature", "be a number or an array", repr(temperature), TypeError)
+    return _linear_logprobs(
+        x,
+        weight,
+        targets,
+        temperature=given,
+        softcap=softcap,
+        wanted=(check.flag("return_lse", return_lse), check.flag("return_entropy", return_entropy)),
+        transposed=transposed,
+        implementation=implementation,
+    )
+
+
+def _losses(logprob: jax.Array, lse: jax.Array, z_loss: float) -> jax.Array:
+    return z_loss * lse**2 - logprob if z_loss else -logprob
+
+
+def _mean(shares: jax.Array, z_loss: float, **arguments: Any) -> jax.Array:
+    logprob, lse, _ = _sums(**arguments, temperature=None, skips_ignored=True)
+    return jnp.sum(shares * _losses(logprob, lse, z_loss))
+
+
+def _mean_and_gradients(
+    shares: jax.Array, z_loss: float, targets: jax.Array, wrt: tuple[str, ...], **arguments: Any
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    x_grad, weight_grad, _, logprob, lse, _ = BACKWARD(
+        targets=targets[..., None],
+        logprob_grad=-shares[..., None],
+        wrt=tuple(name for name in wrt if name != "shares"),
+        z_loss=z_loss or None,
+        skips_ignored=True,
+        ahead=True,
+        **arguments,
+    )
+    losses = _losses(logprob, lse, z_loss)[..., 0]
+    return jnp.sum(shares * losses), {"x": x_grad, "weight": weight_grad, "shares": losses}
+
+
+@public(traced=("token_weights",))
+@usual_promotion()
+def linear_cross_entropy(
+    x: ArrayLike,
+    weight: Weight,
+    targets: ArrayLike,
+    *,
+    token_weights: ArrayLike | None = None,
+    softcap: float | None = None,
+    z_loss: float = 0.0,
+    transposed: bool = False,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """The float32 mean of `−linear_logprobs(x, weight, targets)`, with one product fewer in `grad`.
+
+    A token with a negative target has no part in the mean, which is 0 if no token has.
+
+    Args:
+      token_weights: `[...]`. The mean is weighted by them.
+      z_loss: adds `z_loss · logsumexp(z)²` to each token's loss.
+    """
+    check = Checker("linear_cross_entropy")
+    arguments = _arguments(check, x, weight, targets, softcap, transposed)
+    given = 1 if token_weights is None else token_weights
+    shares = _for_each_token(check, "token_weights", given, arguments["x"])
+    shares = jnp.where(arguments["targets"] < 0, 0, shares)
+    total = shares.sum()
+    arguments.update(
+        shares=shares / jnp.where(total == 0, 1, total),
+        z_loss=check.number("z_loss", z_loss),
+        implementation=implementation,
+    )
+    # A gradient needs its token's whole softmax, and an unreduced one its cotangent too.
+    must_wait = _parts(**arguments) > 1 or jax.typeof(_matrix(**arguments)).sharding.spec.reduced
+    if must_wait or implementation == "reference":
+        return _mean(**arguments)
+    return gradients_ahead(_mean, _mean_and_gradients, **arguments)
