@@ -25,16 +25,16 @@ TURNS, STEPS = 3, 5
 
 class Contender(NamedTuple):
     split: Callable[[models.Decoder], Any]  # into what is trained and what is not
-    logits: Callable[..., jax.Array]  # from those two, the tokens and their segment ids
+    loss: Callable[..., jax.Array]  # from those two, the tokens and their segment ids
 
 
 def ours(blank: models.Decoder) -> Contender:
     graph = nnx.graphdef(blank)
 
-    def logits(params: Any, rest: Any, tokens: jax.Array, ids: jax.Array | None) -> jax.Array:
-        return nnx.merge(graph, params, rest)(tokens, segment_ids=ids)
+    def loss(params: Any, rest: Any, tokens: jax.Array, ids: jax.Array | None) -> jax.Array:
+        return nnx.merge(graph, params, rest).loss(tokens, segment_ids=ids)
 
-    return Contender(lambda model: nnx.split(model, nnx.Param, ...)[1:], logits)
+    return Contender(lambda model: nnx.split(model, nnx.Param, ...)[1:], loss)
 
 
 def plain(config: models.Config, segments: tuple[int, ...]) -> dict[str, Contender]:
@@ -44,17 +44,22 @@ def plain(config: models.Config, segments: tuple[int, ...]) -> dict[str, Contend
     def split(model: models.Decoder) -> Any:
         return plain_decoder.weights_of(model, jnp.bfloat16, train=True), model.rope.table[...]
 
-    def logits(form: str, params: Any, table: Any, tokens: Any, ids: Any) -> jax.Array:
+    def loss(form: str, params: Any, table: Any, tokens: Any, ids: Any) -> jax.Array:
         attend = plain_decoder.attend
         if form == "XLA, with a mask":
             attend = partial(attend, mask=attention.same_segment(ids))
         elif form == "XLA, with offsets":
             attend = partial(attention.cudnn_attention, segments=segments)
-        return plain_decoder.forward(config, params, table[positions], tokens, attention=attend)[0]
+        logits = plain_decoder.forward(config, params, table[positions], tokens, attention=attend)[
+            0
+        ]
+        targets, is_predicted = jnp.roll(tokens, -1, 1), np.roll(positions, -1) > 0
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype("f"), targets)
+        return losses.mean(where=is_predicted[None])
 
     packed = [*["XLA, with offsets"] * timing.on_gpu(), "XLA, with a mask"]
     forms = packed if len(segments) > 1 else ["XLA"]
-    return {form: Contender(split, partial(logits, form)) for form in forms}
+    return {form: Contender(split, partial(loss, form)) for form in forms}
 
 
 class Step:
@@ -67,13 +72,8 @@ class Step:
         self.program = timing.compiled(self._step, [state, constants, *batch], donate=0)
 
     def _step(self, state: Any, constants: Any, tokens: jax.Array, ids: jax.Array | None) -> Any:
-        def loss(params: Any) -> jax.Array:
-            logits = self.contender.logits(params, constants, tokens[:, :-1], ids)
-            logits = logits.astype(jnp.float32)
-            return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
-
         params, moments = state
-        value, gradients = jax.value_and_grad(loss)(params)
+        value, gradients = jax.value_and_grad(self.contender.loss)(params, constants, tokens, ids)
         updates, moments = OPTIMIZER.update(gradients, moments, params)
         squares = [jnp.sum(jnp.square(g.astype(jnp.float32))) for g in jax.tree.leaves(gradients)]
         return value, jnp.sqrt(sum(squares)), (optax.apply_updates(params, updates), moments)
@@ -109,7 +109,7 @@ def prepare(
     memory_target: float | None,
     peers: Peers,
 ) -> Callable[[], Result]:
-    blank, shape = stand_in(config), (rows, sum(segments) + 1)
+    blank, shape = stand_in(config), (rows, sum(segments))
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=shape, dtype="i")
     ids = attention.segment_ids(rows, segments) if len(segments) > 1 else None
     make = partial(Step, blank=blank, batch=jax.device_put((tokens, ids)))
@@ -146,7 +146,7 @@ def prepare(
             temporaries["target"] = memory_target
         size = 2 * size_of(run.args[0])  # weights and two moments, in and out
         error = min(filter(np.isfinite, errors), default=None)
-        extras = {"tokens": tokens[:, 1:].size, "temporaries": temporaries}
+        extras = {"tokens": tokens.size, "temporaries": temporaries}
         return Result(name, times.pop("ours"), times, size, error, **extras)
 
     return measure

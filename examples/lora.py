@@ -1,6 +1,6 @@
-"""Teach a quantised model new answers with LoRA, then sample from the same model.
+"""Teach a quantised model new answers with LoRA, sample from it, and save it for transformers.
 
-python examples/lora.py
+python examples/lora.py --save tuned
 """
 
 import argparse
@@ -30,12 +30,11 @@ def packed_batch(prompts: list[list[int]], answers: list[list[int]]) -> dict[str
     return {"tokens": tokens, "segments": segments, "scored": scored}
 
 
-@nnx.jit
+# Donating the model lets its frozen weights pass through the step without a copy.
+@nnx.jit(donate_argnames=("model", "optimizer"))
 def train_step(model: models.Decoder, optimizer: nnx.Optimizer, batch: dict) -> jax.Array:
     def loss(model: models.Decoder) -> jax.Array:
-        logits = model(batch["tokens"], segment_ids=batch["segments"])[:, :-1]
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["tokens"][:, 1:])
-        return losses.mean(where=batch["scored"][:, 1:] == 1)
+        return model.loss(batch["tokens"], segment_ids=batch["segments"], mask=batch["scored"])
 
     value, gradients = nnx.value_and_grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(model)
     optimizer.update(model, gradients)
@@ -47,6 +46,7 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--learning-rate", type=float, default=1e-3)
+    parser.add_argument("--save", metavar="FOLDER", help="for the model, with its adapters merged")
     args = parser.parse_args(argv)
 
     model = models.load(args.model, quantize="q8_0")
@@ -67,6 +67,8 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
         losses.append(float(train_step(model, optimizer, batch)))
         print(f"step {step}: loss {losses[-1]:.3f}")
     show("after")
+    if args.save:
+        models.save(model, args.save)
     return losses
 
 

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 import jaxkernels as jk
 from jaxkernels._core import Implementation, saturate_indices
 from jaxkernels.blocks._projection import Projection, project
-from jaxkernels.blocks._stream import AnyNorm, Norm, Stream, branch_off
+from jaxkernels.blocks._stream import AnyNorm, Norm, Stream, as_stream, branch_off
 
 
 def logits_of(
@@ -20,7 +20,7 @@ def logits_of(
 ) -> jax.Array:
     """`classify`, for any kind of norm."""
     if index is not None:
-        x = jax.tree.map(lambda rows: _rows_at(jnp.asarray(rows), index), x)
+        x = jax.tree.map(lambda rows: _rows_at(jnp.asarray(rows), index), as_stream(x))
     branch = branch_off(x, norm)
     return project(
         branch.x, head, norm=branch.norm, out_dtype=out_dtype, implementation=implementation

@@ -71,7 +71,7 @@ def project(
             weight, bias, activation=activation, shards=shards if activation else 1, **shared
         )
     else:
-        y = weight(x) if callable(weight) else _pack([linear(part) for part in weight], shards)
+        y = weight(x) if callable(weight) else pack([linear(part) for part in weight], shards)
         y = y if bias is None else add_bias(widen(y), bias, 1.0, y.dtype)
         y = y.astype(x.dtype if out_dtype is None else out_dtype)
         if activation:
@@ -85,7 +85,7 @@ def project(
     return Stream(y) if "residual" in shared else Stream(residual, y)
 
 
-def _pack(parts: Sequence[jax.Array], shards: int) -> jax.Array:
+def pack(parts: Sequence[jax.Array], shards: int) -> jax.Array:
     tokens = parts[0].shape[:-1]
     by_shard = [part.reshape(*tokens, shards, part.shape[-1] // shards) for part in parts]
     return jnp.concatenate(by_shard, axis=-1).reshape(*tokens, sum(p.shape[-1] for p in parts))

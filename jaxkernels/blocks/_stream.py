@@ -11,11 +11,17 @@ import jaxkernels as jk
 from jaxkernels._core import Implementation
 
 
-class Stream(NamedTuple):
-    """The residual stream, `base + update`, with the addition left for the next norm's kernel."""
-
+class _Terms(NamedTuple):
     base: jax.Array
     update: jax.Array | None = None
+
+
+class Stream(_Terms):
+    """The residual stream, `base + update`, with the addition left for the next norm's kernel."""
+
+    # The terms as a block left them, where its result had to have another structure. They are no
+    # leaves, so they reach the next block only within the same trace.
+    _as_left: "Stream | None" = None
 
     def total(self) -> jax.Array:
         """The stream as one array."""
@@ -26,8 +32,19 @@ class Stream(NamedTuple):
 Hidden = TypeVar("Hidden", jax.Array, Stream)
 
 
+def as_stream(x: jax.Array | Stream) -> Stream:
+    return (x._as_left or x) if isinstance(x, Stream) else Stream(x)
+
+
 def same_kind(x: Hidden, stream: Stream) -> Hidden:
-    return stream if isinstance(x, Stream) else stream.total()
+    """`stream` with the structure of `x`, so that a scan can carry it."""
+    if not isinstance(x, Stream):
+        return stream.total()
+    if (x.update is None) == (stream.update is None):
+        return stream
+    result = Stream(stream.total(), None if x.update is None else jnp.zeros_like(stream.base))
+    result._as_left = stream
+    return result
 
 
 def normalize(
@@ -39,7 +56,7 @@ def normalize(
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The stream's RMS norm and its total, from one kernel."""
-    base, update = x if isinstance(x, Stream) else (x, None)
+    base, update = as_stream(x)
     if update is None:
         return Norm(weight, eps, weight_offset, implementation)(base), base
     return jk.add_rms_norm(
@@ -80,7 +97,7 @@ class Branch:
 
 def branch_off(x: jax.Array | Stream, norm: AnyNorm, post_norm: AnyNorm | None = None) -> Branch:
     """A branch of the stream. An addition that is still to be done takes the norm with it."""
-    stream = x if isinstance(x, Stream) else Stream(x)
+    stream = as_stream(x)
     if stream.update is not None and isinstance(norm, Norm):
         normed, total = normalize(stream, **vars(norm))
         return Branch(normed, None, total, post_norm)

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,10 +14,11 @@ from flax import nnx
 from jaxkernels.models._config import MAX_POSITIONS, Config
 from jaxkernels.models._families import FAMILIES
 from jaxkernels.models._families.family import LAYERS, Family, Format
-from jaxkernels.models._formats import gguf_config, transformers, transformers_config
+from jaxkernels.models._formats import fp8, gguf_config, transformers, transformers_config
 from jaxkernels.models._formats.settings import Settings
 from jaxkernels.models._formats.source import Source, is_gguf
 from jaxkernels.models._formats.tensor import Tensor
+from jaxkernels.nnx import QuantizedWeight
 
 
 class Parameter(NamedTuple):
@@ -27,6 +28,8 @@ class Parameter(NamedTuple):
     module: Any
     variable: nnx.Variable
     parts: tuple[int, ...]  # the rows of each projection that it packs
+    shards: int  # how many such packings it has in a row
+    axis: int  # that of the rows
 
 
 def parameters(model: nnx.Module) -> Iterator[Parameter]:
@@ -34,9 +37,30 @@ def parameters(model: nnx.Module) -> Iterator[Parameter]:
     for path, module in modules.items():
         packings: Any = getattr(modules.get(path[:-1]), "packed_rows", dict)() if path else {}
         for name, variable in vars(module).items():
-            if isinstance(variable, nnx.Param):
-                parts = packings[path[-1]] if path and path[-1] in packings else variable.shape[:1]
-                yield Parameter((*path, name), module, variable, parts)
+            if not isinstance(variable, nnx.Param | QuantizedWeight):
+                continue
+            axis = 0
+            if path and path[-1] in packings:
+                parts, shards = packings[path[-1]], getattr(module, "shards", 1)
+            else:
+                parts, shards = variable.get_value().shape[axis : axis + 1], 1
+            yield Parameter((*path, name), module, variable, parts, shards, axis)
+
+
+def by_shard(parts: Sequence[np.ndarray], shards: int, axis: int = 0) -> np.ndarray:
+    """The rows of `parts`, packed: shard 0's share of each in turn, then shard 1's, and so on."""
+    if len(parts) == 1:
+        return parts[0]
+    same = len({part.dtype for part in parts}) == 1
+    pieces = [np.split(p if same else p.astype(np.float32), shards, axis) for p in parts]
+    return np.concatenate([piece for shard in zip(*pieces, strict=True) for piece in shard], axis)
+
+
+def by_part(rows: np.ndarray, sizes: Sequence[int], shards: int, axis: int = 0) -> list[np.ndarray]:
+    """The inverse of `by_shard`."""
+    cuts = np.cumsum(sizes)[:-1] // shards
+    pieces = [np.split(shard, cuts, axis) for shard in np.split(rows, shards, axis)]
+    return [np.concatenate(part, axis) for part in zip(*pieces, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,11 +73,12 @@ class Checkpoint:
 
     @property
     def dtype(self) -> np.dtype:
-        """The activations' type: that of most matrices, or bfloat16 if any is quantised."""
-        matrices = [t for t in self.tensors.values() if len(t.shape) == 2]
-        if not matrices or (self.format == "gguf" and any(t.dtype is None for t in matrices)):
+        """The activations' type: that of most dense matrices, or bfloat16 if GGUF quantises any."""
+        dtypes = [t.dtype for t in self.tensors.values() if len(t.shape) >= 2]
+        dense = collections.Counter(dtype for dtype in dtypes if dtype is not None)
+        if not dense or (self.format == "gguf" and dense.total() < len(dtypes)):
             return np.dtype(jnp.bfloat16)
-        return np.dtype(collections.Counter(t.dtype for t in matrices).most_common(1)[0][0])
+        return np.dtype(dense.most_common(1)[0][0])
 
     def match(self, model: nnx.Module) -> list[tuple[Parameter, list[Tensor]]]:
         """Each of the model's parameters with its tensors, which must have the shapes it needs."""
@@ -62,7 +87,8 @@ class Checkpoint:
         for parameter in sorted(parameters(model), key=lambda p: order.index(family.entry(p.path))):
             names = family.stored_names(parameter.path, self.format)
             rows = parameter.parts if len(names) > 1 else [sum(parameter.parts)]
-            shapes = [(count, *parameter.variable.shape[1:]) for count in rows]
+            whole, axis = parameter.variable.shape, parameter.axis
+            shapes = [(*whole[:axis], count, *whole[axis + 1 :]) for count in rows]
             matched.append(
                 (parameter, [self._take(unused, *n) for n in zip(names, shapes, strict=True)])
             )
@@ -105,6 +131,7 @@ def open_checkpoint(source: Source, max_positions: int | None) -> Checkpoint:
 def _open_transformers(source: Source, max_positions: int | None) -> Checkpoint:
     # The settings come first, so that an unsupported model is refused before its download.
     settings, generation = transformers.read_settings(source)
+    fp8_block = fp8.read_block(settings)
     wrappers = {family.wrapper: family for family in FAMILIES.values() if family.wrapper}
     family, text = _choose(settings, "model_type", FAMILIES | wrappers), settings
     if settings.get("model_type", str) in wrappers:
@@ -114,6 +141,7 @@ def _open_transformers(source: Source, max_positions: int | None) -> Checkpoint:
     config = _with_length(config, max_positions, text.name("max_position_embeddings"))
 
     tensors = transformers.read_tensors(source, settings.get("transformers_weights", str, None))
+    fp8.join_scales(tensors, fp8_block, source)
     config = dataclasses.replace(
         config,
         family=family.name,

@@ -4,23 +4,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from flax.typing import Dtype
+from jax.typing import ArrayLike
 
 import jaxkernels as jk
 from jaxkernels import blocks
-from jaxkernels._core import Implementation, saturate_indices
+from jaxkernels._core import Checker, Implementation, saturate_indices
 from jaxkernels._flax import as_labels, default_positions
 from jaxkernels.blocks._head import logits_of
+from jaxkernels.blocks._stream import branch_off
 from jaxkernels.models._config import Config
 from jaxkernels.models._families import blueprint_of
 from jaxkernels.models._families.family import Blueprint, Layer
 from jaxkernels.nnx import DecoderBlock, Linear, RMSNorm, RopeTable, RotaryEmbedding
 from jaxkernels.nnx._decoder import Remat
+from jaxkernels.nnx._fsdp import gather_in_place, gathered
 from jaxkernels.nnx._layers import as_norm, as_projection, sharded_param
 from jaxkernels.reference.precision import widen
 
 _init = nnx.initializers.normal(0.02)
+_IGNORED = -100
 
 
 class Decoder(nnx.Module):
@@ -35,6 +40,7 @@ class Decoder(nnx.Module):
     embedding_scale = 1.0
     logit_softcap: float | None = None
     layer_ropes: tuple[str, ...] | None = None  # the name of each layer's table, if they differ
+    fsdp_axis: str | None = None  # `load` sets it
 
     def __init__(
         self,
@@ -95,16 +101,64 @@ class Decoder(nnx.Module):
         A token sees the earlier ones with its own `segment_ids`, and by default `positions`
         starts from 0 in each segment.
         """
-        tokens = jnp.asarray(saturate_indices(tokens))
-        if tokens.ndim == 0:
-            raise ValueError("Decoder: expected tokens of shape [..., T], got a scalar")
-        segment_ids = as_labels(segment_ids)
-        if positions is None:
-            table = self.rope.table.get_value()
-            positions = default_positions(tokens.shape[-1], segment_ids, table)
-        positions = jnp.asarray(saturate_indices(positions))
+        stream = self._dense_pass(tokens, positions, as_labels(segment_ids))
         # Training's largest array is widened afterwards, which XLA fuses into the loss.
-        return widen(self._logits(tokens, positions, None, self.dtype, segment_ids=segment_ids))
+        return widen(self._logits(stream, None, self.dtype))
+
+    def hidden(
+        self,
+        tokens: jax.Array,
+        positions: jax.Array | None = None,
+        segment_ids: jax.Array | None = None,
+    ) -> jax.Array:
+        """`[B, T, W]`: what the output head takes, after the last norm."""
+        stream = self._dense_pass(tokens, positions, as_labels(segment_ids))
+        branch = branch_off(stream, as_norm(self.norm, stream.base))
+        return branch.x if branch.norm is None else branch.norm(branch.x).astype(self.dtype)
+
+    def logprobs(
+        self,
+        tokens: jax.Array,
+        positions: jax.Array | None = None,
+        segment_ids: jax.Array | None = None,
+        *,
+        temperature: ArrayLike = 1.0,
+    ) -> jax.Array:
+        """Float32 `[B, T]`: the log-probability of each token, given those before it.
+
+        The first token of a row or a segment gets 0. `temperature` broadcasts to `[B, T]`. The
+        logits are never held whole.
+        """
+        x, weight, targets = self._next_token_problem(tokens, positions, segment_ids)
+        if np.ndim(temperature):
+            check = Checker("logprobs")
+            temperature = check.array("temperature", temperature)
+            temperature = _next(check.broadcast("temperature", temperature, targets.shape))
+        options: dict[str, Any] = dict(
+            softcap=self.logit_softcap, implementation=self.implementation
+        )
+        return _previous(jk.linear_logprobs(x, weight, targets, temperature=temperature, **options))
+
+    def loss(
+        self,
+        tokens: jax.Array,
+        positions: jax.Array | None = None,
+        segment_ids: jax.Array | None = None,
+        *,
+        mask: ArrayLike | None = None,
+    ) -> jax.Array:
+        """The mean of `−logprobs`, over the tokens at which `mask`, `[B, T]`, is not 0.
+
+        The first token of a row or a segment has no part in it.
+        """
+        x, weight, targets = self._next_token_problem(tokens, positions, segment_ids)
+        if mask is not None:
+            check = Checker("loss")
+            scored = check.broadcast("mask", check.array("mask", mask), targets.shape) != 0
+            targets = jnp.where(_next(scored), targets, _IGNORED)
+        return jk.linear_cross_entropy(
+            x, weight, targets, softcap=self.logit_softcap, implementation=self.implementation
+        )
 
     def init_cache(self, num_pages: int, page_size: int, dtype: Dtype | None = None) -> None:
         """Give every layer an empty paged cache, for `step`."""
@@ -115,19 +169,49 @@ class Decoder(nnx.Module):
     def step(self, tokens: jax.Array, positions: jax.Array, pages: blocks.Pages) -> jax.Array:
         """Add `tokens` `[T]` to the caches. Returns each sequence's last logits, `[S, vocab]`."""
         last = None if pages.query_starts is None else pages.query_starts[1:] - 1
-        return self._logits(tokens, positions, last, jnp.float32, pages=pages)
+        return self._logits(self._layers(tokens, positions, pages=pages), last, jnp.float32)
 
-    def _logits(
-        self,
-        tokens: jax.Array,
-        positions: jax.Array,
-        index: jax.Array | None,
-        dtype: Dtype,
-        **context: Any,
-    ) -> jax.Array:
-        embedding = self.embedding.get_value()
+    def _next_token_problem(self, tokens: Any, positions: Any, segment_ids: Any) -> tuple[Any, ...]:
+        """The hidden states, the head's weight, and the id that each state should predict."""
+        head = self._head()
+        if isinstance(head, blocks.Linear) and head.bias is None:
+            head = head.weight
+        if not isinstance(head, jax.Array | np.ndarray | jk.QuantizedTensor):
+            raise TypeError(
+                "Decoder: logprobs and loss need a head that is one weight, with no bias or "
+                "adapter; with another, take log_softmax of the model's logits"
+            )
+        x, segment_ids = self.hidden(tokens, positions, segment_ids), as_labels(segment_ids)
+        tokens = Checker("Decoder").indices("tokens", jnp.asarray(saturate_indices(tokens)))
+        is_predicted = jnp.arange(tokens.shape[-1]) > 0
+        if segment_ids is not None:
+            segment_ids = jnp.broadcast_to(segment_ids, tokens.shape)
+            is_predicted = (segment_ids == _previous(segment_ids)) & is_predicted[
+                (None,) * (tokens.ndim - 1)
+            ]
+        ids = jnp.where(tokens < 0, self.config.vocab_size, tokens)  # A bad id gives NaN.
+        return x, head, _next(jnp.where(is_predicted, ids, _IGNORED))
+
+    def _dense_pass(self, tokens: Any, positions: Any, segment_ids: Any) -> blocks.Stream:
+        tokens = jnp.asarray(saturate_indices(tokens))
+        if tokens.ndim == 0:
+            raise ValueError("Decoder: expected tokens of shape [..., T], got a scalar")
+        if positions is None:
+            table = self.rope.table.get_value()
+            positions = default_positions(tokens.shape[-1], segment_ids, table)
+        positions = jnp.asarray(saturate_indices(positions))
+        return self._layers(tokens, positions, segment_ids=segment_ids)
+
+    def _head(self) -> blocks.Projection:
+        if self.head is None:
+            return gathered(self.embedding, self.fsdp_axis)
+        head = nnx.clone(self.head) if self.fsdp_axis else self.head
+        gather_in_place(head, self.fsdp_axis)
+        return as_projection(head)
+
+    def _layers(self, tokens: jax.Array, positions: jax.Array, **context: Any) -> blocks.Stream:
         rows = jk.embedding(
-            embedding,
+            gathered(self.embedding, self.fsdp_axis),
             tokens,
             self.dtype,
             scale=self.embedding_scale,
@@ -138,9 +222,11 @@ class Decoder(nnx.Module):
         # Unrolled: a scan would copy each layer's weights out of their stack, for every token.
         for layer, rope in zip(self.layers, ropes, strict=True):
             stream = layer(stream, getattr(self, rope), positions, **context)
-        head = embedding if self.head is None else as_projection(self.head)
-        norm = as_norm(self.norm, rows)
-        logits = logits_of(stream, norm, head, index, dtype, self.implementation)
+        return stream
+
+    def _logits(self, stream: blocks.Stream, index: jax.Array | None, dtype: Dtype) -> jax.Array:
+        norm = as_norm(self.norm, stream.base)
+        logits = logits_of(stream, norm, self._head(), index, dtype, self.implementation)
         if self.logit_softcap is not None:
             logits = self.logit_softcap * jnp.tanh(widen(logits) / self.logit_softcap)
         # On an Explicit mesh, neither sampling nor a loss's gather takes a split vocabulary.
@@ -150,6 +236,15 @@ class Decoder(nnx.Module):
             return logits
         with jax.sharding.use_abstract_mesh(sharding.mesh):
             return jax.sharding.reshard(logits, jax.P(*token_axes, None))
+
+
+def _next(values: jax.Array) -> jax.Array:
+    """For each token, the value of the one after it. The last gets the first's."""
+    return jnp.concatenate([values[..., 1:], values[..., :1]], -1)
+
+
+def _previous(values: jax.Array) -> jax.Array:
+    return jnp.concatenate([values[..., -1:], values[..., :-1]], -1)
 
 
 def decoder_block(config: Config, layer: Layer, **options: Any) -> DecoderBlock:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxkernels as jk
 from jaxkernels._core import Checker, Implementation
-from jaxkernels.models._checkpoint import Parameter, open_checkpoint
+from jaxkernels.models._checkpoint import Parameter, by_part, by_shard, open_checkpoint
 from jaxkernels.models._config import MAX_POSITIONS, Config
 from jaxkernels.models._decoder import Decoder, decoder_block, set_ropes
 from jaxkernels.models._families import blueprint_of
 from jaxkernels.models._families.family import Layer
+from jaxkernels.models._formats import fp8, peft
 from jaxkernels.models._formats.source import Source
 from jaxkernels.models._formats.tensor import Tensor
+from jaxkernels.models._peft import load_adapter
 from jaxkernels.nnx import QuantizedWeight
 from jaxkernels.nnx._decoder import Remat, checked_remat
 
@@ -36,7 +38,10 @@ def load(
     quantize: str | None = None,
     max_positions: int | None = None,
     remat: Remat = False,
-    shard_axis: str | None = None,
+    shard_axis: str | Literal[False] | None = None,
+    param_dtype: Dtype | None = None,
+    fsdp_axis: str | None = None,
+    adapter: Source | None = None,
 ) -> Decoder:
     """Load a Llama, Mistral, Phi-3, Qwen2, Qwen3 or Gemma 3 model, or a vision model's text part.
 
@@ -52,11 +57,17 @@ def load(
       remat: recompute each layer in the backward pass.
         It may be one of `jax.checkpoint_policies`, which says what to keep.
       shard_axis: the tensor-parallel axis of `mesh`; by default "model", or else the last.
+        False asks for none. The other axes are for data: `rollout` splits its sequences over them.
+      param_dtype: of the dense weights alone, such as float32 to train with bfloat16 activations.
+      fsdp_axis: a data axis of `mesh` over which the weights are split too, and gathered for use.
+      adapter: a PEFT folder or hub id, for `load_adapter`. One in `source` is always used.
     """
     check = Checker("load")
     check.implementation(implementation)
     if dtype is not None:
         dtype = check.float_dtype("dtype", dtype)
+    if param_dtype is not None:
+        param_dtype = check.float_dtype("param_dtype", param_dtype)
     if quantize is not None:
         quantize = check.choice("quantize", str(quantize).upper(), ("Q8_0", "Q4_0"))
     if max_positions is not None:
@@ -64,47 +75,66 @@ def load(
         expected = f"be at most the limit of {MAX_POSITIONS}"
         check.that(max_positions <= MAX_POSITIONS, "max_positions", expected, max_positions)
     remat = checked_remat(check, remat)
-    shard_axis = _tensor_axis(mesh, shard_axis)
-    shards = 1 if mesh is None else mesh.shape[shard_axis]
+    for name, axis in (("shard_axis", shard_axis), ("fsdp_axis", fsdp_axis)):
+        names = () if mesh is None else mesh.axis_names
+        check.that(
+            not axis or axis in names, name, f"be one of the mesh's axes {names}", repr(axis)
+        )
+    check.that(
+        not fsdp_axis or fsdp_axis != shard_axis, "fsdp_axis", "not be shard_axis", fsdp_axis
+    )
 
-    checkpoint = open_checkpoint(source, max_positions)
+    base, holds_adapter = peft.parts_of(source)
+    checkpoint = open_checkpoint(base, max_positions)
     config = checkpoint.config
     if quantize and any(tensor.qtype for tensor in checkpoint.tensors.values()):
         raise ValueError(f"load: quantize needs dense weights, but {source} is already quantised")
-    if config.num_kv_heads % shards or config.hidden_features % shards:
-        raise ValueError(
-            f"load: mesh axis {shard_axis!r} has size {shards}, which must divide the model's "
-            f"{config.num_kv_heads} KV heads and its feed-forward width {config.hidden_features}"
-        )
+    tensor_axis = _tensor_axis(mesh, shard_axis, fsdp_axis, config)
+    shards = 1 if mesh is None or tensor_axis is None else mesh.shape[tensor_axis]
 
     activations = dtype or (jnp.bfloat16 if quantize else checkpoint.dtype)
     model = _skeleton(
         config,
-        param_dtype=activations,
+        dtype=activations,
+        param_dtype=param_dtype or activations,
         remat=remat,
         shards=shards,
-        shard_axis=shard_axis,
+        shard_axis=tensor_axis,
         implementation=implementation,
     )
     matched = checkpoint.match(model)
     for message in checkpoint.warnings:
         warnings.warn(message, stacklevel=2)
-    loader = _Loader(dtype, activations, quantize, mesh, shards)
+    loader = _Loader(param_dtype or dtype, activations, quantize, mesh, fsdp_axis)
     for table in set_ropes(model, blueprint_of(config)):
         table.set_value(loader.place(table.get_value()))
     # The largest first, while there is most room for what reading it takes.
     for parameter, tensors in sorted(matched, key=lambda pair: -pair[0].variable.size):
         loader.fill(parameter, tensors)
+    if fsdp_axis:
+        model.fsdp_axis = fsdp_axis
+        for layer in model.layers:
+            layer.fsdp_axis = fsdp_axis
+    for each in [source] * holds_adapter + [adapter] * (adapter is not None):
+        load_adapter(model, each)  # type: ignore[arg-type]
     return model
 
 
-def _tensor_axis(mesh: Mesh | None, axis: str | None) -> str | None:
-    names = () if mesh is None else mesh.axis_names
-    if axis is not None and axis not in names:
-        raise ValueError(f"load: shard_axis must be one of the mesh's axes {names}, got {axis!r}")
-    if axis is not None or not names:
-        return axis
-    return "model" if "model" in names else names[-1]
+def _tensor_axis(mesh: Mesh | None, given: Any, fsdp_axis: str | None, config: Config) -> Any:
+    if mesh is None or given is False:
+        return None
+    axis = given or ("model" if "model" in mesh.axis_names else mesh.axis_names[-1])
+    size = mesh.shape[axis]
+    fits = not (config.num_kv_heads % size or config.hidden_features % size)
+    if given is None and (axis == fsdp_axis or (axis == "data" and (fsdp_axis or not fits))):
+        return None
+    if not fits:
+        raise ValueError(
+            f"load: mesh axis {axis!r} has size {size}, which must divide the model's "
+            f"{config.num_kv_heads} KV heads and its feed-forward width {config.hidden_features}; "
+            "to use it for data, pass shard_axis=False"
+        )
+    return axis
 
 
 def _skeleton(config: Config, **options: Any) -> Decoder:
@@ -113,9 +143,7 @@ def _skeleton(config: Config, **options: Any) -> Decoder:
     # Tracing every layer would take a second, so equal ones are traced once.
     @functools.cache
     def traced(layer: Layer) -> Any:
-        return jax.eval_shape(
-            lambda: decoder_block(config, layer, dtype=model.dtype, rngs=nnx.Rngs(0), **options)
-        )
+        return jax.eval_shape(lambda: decoder_block(config, layer, rngs=nnx.Rngs(0), **options))
 
     empty = dataclasses.replace(config, max_positions=1, num_layers=0, windows=None)
     with nnx.use_eager_sharding(False):
@@ -132,15 +160,13 @@ class _Loader:
     activations: Any
     quantize: str | None
     mesh: Mesh | None
-    shards: int
+    fsdp_axis: str | None
 
     def fill(self, parameter: Parameter, tensors: Sequence[Tensor]) -> None:
-        path, module, blank, parts = parameter
+        path, blank = parameter.path, parameter.variable
         axes = blank.get_metadata().get("out_sharding", ())
-        # A tensor that is stored packed still has to be ordered by shard.
-        cuts: Any = np.cumsum(parts)[:-1] if len(tensors) == 1 and self.shards > 1 else []
-        if len(blank.shape) == 1:
-            blank.set_value(self.place(self.read(tensors, cuts), axes))
+        if len(blank.shape) == parameter.axis + 1:
+            blank.set_value(self.place(self.read(parameter, tensors, len(tensors)), axes))
             return
 
         # A narrower type costs most in the logits.
@@ -148,41 +174,55 @@ class _Loader:
         # Neighbours of one type are packed into one weight; other types stay apart.
         runs = []
         for qtype, neighbours in itertools.groupby(tensors, lambda tensor: tensor.qtype):
-            run: Any = self.read(list(neighbours), cuts)
-            if qtype:
-                run = jk.QuantizedTensor.from_ggml(run, qtype, (len(run), blank.shape[1]))
+            group = list(neighbours)
+            run: Any = self.read(parameter, group, len(tensors))
+            if qtype == "FP8":
+                run = fp8.from_rows(run, group[0])
+            elif qtype:
+                run = jk.QuantizedTensor.from_ggml(run, qtype, (*run.shape[:-1], blank.shape[-1]))
             elif quantize:
                 run = jk.quantize(run, quantize)
             if qtype or quantize:
                 self.check_whole_blocks(run, axes, tensors[0].name)
-            runs.append(self.place(run, axes))
+            runs.append(run)
+        axes = self.with_fsdp(axes, runs, len(blank.shape))
+        runs = [self.place(run, axes) for run in runs]
         kind = QuantizedWeight if quantize or any(t.qtype for t in tensors) else nnx.Param
         metadata = {"out_sharding": axes, "eager_sharding": False} if axes else {}
-        setattr(module, str(path[-1]), kind(runs[0] if len(runs) == 1 else tuple(runs), **metadata))
+        variable = kind(runs[0] if len(runs) == 1 else tuple(runs), **metadata)
+        setattr(parameter.module, str(path[-1]), variable)
+
+    def with_fsdp(self, axes: Any, runs: list[Any], rank: int) -> Any:
+        """Splits the first axis that is free and divides evenly, if there is one."""
+        if self.mesh is None or self.fsdp_axis is None:
+            return axes
+        entries, size = [*axes, *[None] * rank][:rank], self.mesh.shape[self.fsdp_axis]
+        for axis in range(rank):
+            if not (entries[axis] or any(x.shape[axis] % size for x in jax.tree.leaves(runs))):
+                return (*entries[:axis], self.fsdp_axis, *entries[axis + 1 :])
+        return axes
 
     def check_whole_blocks(self, weight: jk.QuantizedTensor, axes: Any, name: str) -> None:
-        if self.mesh is None or not axes or axes[1] is None:
+        if self.mesh is None or len(axes) < len(weight.shape) or axes[-1] is None:
             return
-        blocks, shards = weight.shape[1] // weight.block_size, self.mesh.shape[axes[1]]
+        blocks, shards = weight.scales.shape[-2], self.mesh.shape[axes[-1]]
         if blocks % shards:
             raise ValueError(
-                f"load: mesh axis {axes[1]!r} has size {shards}, which must divide the {blocks} "
+                f"load: mesh axis {axes[-1]!r} has size {shards}, which must divide the {blocks} "
                 f"{weight.qtype} blocks in a row of {name}"
             )
 
-    def read(self, tensors: Sequence[Tensor], cuts: Any) -> np.ndarray:
-        """Their rows, packed: shard 0's share of each in turn, then shard 1's, and so on."""
+    def read(self, parameter: Parameter, tensors: Sequence[Tensor], stored_as: int) -> np.ndarray:
+        """Their rows, packed. `stored_as` is the number of tensors of the whole parameter."""
         arrays = []
         for tensor in tensors:
             array = tensor.read()
             if not tensor.qtype and (self.dtype is not None or tensor.dtype is None):
-                array = array.astype(self.activations, copy=False)
-            arrays += np.split(array, cuts)
-        if len(arrays) == 1:
-            return arrays[0]
-        same = len({array.dtype for array in arrays}) == 1
-        pieces = [np.split(a if same else a.astype(np.float32), self.shards) for a in arrays]
-        return np.concatenate([piece for shard in zip(*pieces, strict=True) for piece in shard])
+                array = array.astype(self.dtype or self.activations, copy=False)
+            arrays.append(array)
+        if stored_as == 1 and parameter.shards > 1:  # It is stored packed, but not by shard.
+            arrays = by_part(arrays[0], parameter.parts, 1, parameter.axis)
+        return by_shard(arrays, parameter.shards, parameter.axis)
 
     def place(self, weight: Any, axes: Sequence[str | None] = ()) -> Any:
         if self.mesh is None:

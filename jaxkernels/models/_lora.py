@@ -1,49 +1,143 @@
-"""Low-rank adapters."""
+"""Low-rank adapters on a model's projections."""
 
-from collections.abc import Collection
-from typing import Any
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
 
 from flax import nnx
 
+from jaxkernels._core import Checker
 from jaxkernels.models._decoder import Decoder
+from jaxkernels.nnx._adapters import PackedLoRA, ScaledLoRA
 
-_OWNERS = {
-    "qkv": "attention",
-    "out": "attention",
-    "gate_up": "feed_forward",
-    "down": "feed_forward",
+# Each projection, with PEFT's names for all of it and for its parts.
+_PROJECTIONS = {
+    "qkv": ("qkv_proj", ("q_proj", "k_proj", "v_proj")),
+    "out": ("o_proj", ()),
+    "gate_up": ("gate_up_proj", ("gate_proj", "up_proj")),
+    "down": ("down_proj", ()),
 }
+_WHOLE = {name: name for name in _PROJECTIONS} | {peft: n for n, (peft, _) in _PROJECTIONS.items()}
+_PARTS = {part: name for name, (_, parts) in _PROJECTIONS.items() for part in parts}
+_ALL_LINEAR = (*_PARTS, "o_proj", "down_proj")
+
+
+class Place(NamedTuple):
+    """A projection that can take adapters."""
+
+    path: tuple[Any, ...]
+    owner: Any
+
+    @property
+    def name(self) -> str:
+        return self.path[-1]
+
+    @property
+    def module(self) -> Any:
+        return getattr(self.owner, self.name)
+
+    @property
+    def base(self) -> Any:
+        return self.module.base_module if is_adapter(self.module) else self.module
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """The rows of each projection that it packs."""
+        names = _PROJECTIONS[self.name][1]
+        return dict(zip(names, self.owner.packed_rows()[self.name], strict=True)) if names else {}
+
+    def is_free(self, part: str | None) -> bool:
+        if part and isinstance(self.module, PackedLoRA):
+            return part not in self.module.adapters
+        return not is_adapter(self.module)
+
+    def make(self, part: str | None, rank: int, scale: float, **options: Any) -> nnx.LoRA:
+        sizes = self.base.in_features, rank, self.parts[part] if part else self.base.out_features
+        options["base_module"] = None if part else self.base
+        return (
+            nnx.LoRA(*sizes, **options)
+            if scale == 1
+            else ScaledLoRA(*sizes, scale=scale, **options)
+        )
+
+    def attach(self, part: str | None, lora: nnx.LoRA) -> None:
+        if part is None:
+            setattr(self.owner, self.name, lora)
+            return
+        if not isinstance(self.module, PackedLoRA):
+            setattr(self.owner, self.name, PackedLoRA(self.module, tuple(self.parts.items())))
+        self.module.adapters[part] = lora
+
+
+def is_adapter(module: Any) -> bool:
+    return isinstance(module, nnx.LoRA | PackedLoRA) and module.base_module is not None
+
+
+def places(model: Decoder) -> list[Place]:
+    return [
+        Place(("layers", *path, name), owner)
+        for path, owner in nnx.iter_modules(model.layers)
+        for name in _PROJECTIONS
+        if isinstance(getattr(owner, name, None), nnx.Module)
+    ]
 
 
 def add_lora(
     model: Decoder,
     rank: int,
     *,
-    targets: Collection[str] = tuple(_OWNERS),
+    targets: Collection[str] = tuple(_PROJECTIONS),
+    alpha: float | None = None,
     rngs: nnx.Rngs,
     **lora_options: Any,
 ) -> None:
     """Wrap the named projections of every layer in `nnx.LoRA`, in place, copying no weight.
 
     Train with `wrt=nnx.LoRAParam`. `lora_options` go to `nnx.LoRA`.
+
+    `targets` may also hold PEFT's names, such as "q_proj" and "v_proj", each of which gets its own
+    adapter; or it may be "all-linear". With `alpha`, updates are multiplied by `alpha / rank`.
     """
     if rank < 1:
         raise ValueError(f"add_lora: rank must be positive, got {rank}")
-    if not targets or not set(targets) <= _OWNERS.keys():
-        raise ValueError(f"add_lora: expected targets from {tuple(_OWNERS)}, got {targets!r}")
-    places = [
-        (getattr(layer, owner), name)
-        for layer in model.layers
-        for name, owner in _OWNERS.items()
-        if name in targets
+    scale = 1.0 if alpha is None else Checker("add_lora").number("alpha", alpha) / rank
+    names = _ALL_LINEAR if isinstance(targets, str) and targets == "all-linear" else targets
+    if not names or not set(names) <= {*_WHOLE, *_PARTS}:
+        raise ValueError(f"add_lora: expected targets from {(*_WHOLE, *_PARTS)}, got {targets!r}")
+    whole = {_WHOLE[name] for name in names if name in _WHOLE}
+    if both := whole & {_PARTS[name] for name in names if name in _PARTS}:
+        raise ValueError(f"add_lora: targets names both {min(both)} and a part of it; choose one")
+
+    wanted = [
+        (place, part)
+        for place in places(model)
+        for part in ([None] if place.name in whole else [p for p in place.parts if p in names])
     ]
-    if adapted := {name for owner, name in places if isinstance(getattr(owner, name), nnx.LoRA)}:
+    if not wanted:
+        raise ValueError(f"add_lora: the model has no dense projection among {targets!r}")
+    if taken := {part or place.name for place, part in wanted if not place.is_free(part)}:
         raise ValueError(
-            f"add_lora: {', '.join(sorted(adapted))} already has an adapter; train that one, name "
+            f"add_lora: {', '.join(sorted(taken))} already has an adapter; train that one, name "
             "other targets, or load the model again"
         )
     lora_options.setdefault("dtype", model.dtype)
-    for owner, name in places:
-        base = getattr(owner, name)
-        shape = (base.in_features, rank, base.out_features)
-        setattr(owner, name, nnx.LoRA(*shape, base_module=base, rngs=rngs, **lora_options))
+    for place, part in wanted:
+        place.attach(part, place.make(part, rank, scale, rngs=rngs, **lora_options))
+
+
+@contextlib.contextmanager
+def lora_disabled(model: Decoder) -> Iterator[None]:
+    """Inside the `with` block, `model` is the base model, as a KL penalty needs it."""
+    removed = [
+        (owner, name, module)
+        for _, owner in nnx.iter_modules(model)
+        for name, module in vars(owner).items()
+        if is_adapter(module)
+    ]
+    try:
+        for owner, name, module in removed:
+            setattr(owner, name, module.base_module)
+        yield
+    finally:
+        for owner, name, module in removed:
+            setattr(owner, name, module)

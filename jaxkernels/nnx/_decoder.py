@@ -12,9 +12,10 @@ from flax.typing import Dtype, Initializer
 from jaxkernels import blocks
 from jaxkernels._core import Checker, Implementation, saturate_indices
 from jaxkernels._flax import as_labels
-from jaxkernels.blocks._stream import Branch, branch_off, same_kind
+from jaxkernels.blocks._stream import Branch, as_stream, branch_off, same_kind
 from jaxkernels.nnx._attention import Attention  # Pickles may name these two in this module.
 from jaxkernels.nnx._feed_forward import FeedForward
+from jaxkernels.nnx._fsdp import gather_in_place, without_gathers
 from jaxkernels.nnx._layers import (
     RMSNorm,
     RotaryEmbedding,
@@ -42,6 +43,7 @@ class DecoderBlock(nnx.Module):
 
     attention_post_norm: RMSNorm | None = None
     feed_forward_post_norm: RMSNorm | None = None
+    fsdp_axis: str | None = None  # `models.load` sets it
 
     def __init__(
         self,
@@ -112,14 +114,12 @@ class DecoderBlock(nnx.Module):
         pages: blocks.Pages | None = None,
     ) -> blocks.Hidden:
         """As `Attention`. Pass a `blocks.Stream` from block to block to fuse every addition."""
-        given = x if isinstance(x, blocks.Stream) else blocks.Stream(x)
+        given = as_stream(x)
         stream = jax.tree.map(lambda part: promote(part, self.dtype, self.param_dtype), given)
-        forward = _recomputed if self.remat and pages is None else _forward
+        forward = _on_a_copy if self.fsdp_axis or (self.remat and pages is None) else _forward
         stream = forward(
             self, stream, rope, saturate_indices(positions), as_labels(segment_ids), pages
         )
-        if isinstance(x, blocks.Stream) and x.update is not None and stream.update is None:
-            return blocks.Stream(stream.base, jnp.zeros_like(stream.base))  # as a scan needs
         return same_kind(x, stream)
 
 
@@ -162,13 +162,29 @@ def _call(sublayer: Any, branch: Branch, *args: Any, **options: Any) -> blocks.S
     )
 
 
-def _recomputed(
+def _on_a_copy(
     block: DecoderBlock, stream: blocks.Stream, rope: RotaryEmbedding, *context: Any
 ) -> blocks.Stream:
+    """`_forward` with weights that are gathered first, or under remat, or both."""
+    is_paged, policies = context[-1] is not None, jax.checkpoint_policies
+
+    def forward(copy: DecoderBlock, stream: blocks.Stream, *rest: Any) -> blocks.Stream:
+        gathering = nnx.clone(copy) if block.fsdp_axis else copy
+        # In a loop of steps, XLA would otherwise gather every layer once, and hold them all.
+        gather_in_place(gathering, block.fsdp_axis, after=stream if is_paged else None)
+        stream = _forward(gathering, stream, *rest)
+        nnx.update(copy, nnx.state(gathering, changing))
+        return stream
+
     # nnx.remat writes every variable back, which Flax forbids for one that `jax.grad` or `jax.jit`
     # closes over. So it gets copies, and only what a call may change, such as an RNG, is kept.
+    changing = nnx.Not((nnx.Param, QuantizedWeight, *[PagedCache] * (not is_paged)))
+    if is_paged:
+        return forward(block, stream, rope, *context)
     block_copy, rope_copy = nnx.clone((block, rope))
-    policy = block.remat if callable(block.remat) else None
-    stream = nnx.remat(_forward, policy=policy)(block_copy, stream, rope_copy, *context)
-    nnx.update(block, nnx.state(block_copy, nnx.Not((nnx.Param, QuantizedWeight, PagedCache))))
+    default = policies.nothing_saveable if block.remat else policies.everything_saveable
+    policy = block.remat if callable(block.remat) else default
+    policy = without_gathers(policy) if block.fsdp_axis else policy
+    stream = nnx.remat(forward, policy=policy)(block_copy, stream, rope_copy, *context)
+    nnx.update(block, nnx.state(block_copy, changing))
     return stream

@@ -15,6 +15,7 @@ from jaxkernels import blocks
 from jaxkernels._core import Implementation
 from jaxkernels._flax import rms_norm_kernel_applies
 from jaxkernels.blocks._stream import Norm
+from jaxkernels.nnx._adapters import adapted
 from jaxkernels.nnx._variables import RopeTable
 
 default_kernel_init = nnx.initializers.lecun_normal()
@@ -183,17 +184,8 @@ def as_norm(layer: Any, x: jax.Array) -> Any:
 def as_projection(layer: Any) -> blocks.Projection:
     """A plain `Linear` becomes its weights, so that a block can fuse what follows it."""
     if keeps_call(layer, nnx.LoRA) and layer.base_module is not None:
-        return functools.partial(_adapted, layer)
+        return functools.partial(adapted, layer)
     return _weights(layer) if keeps_call(layer, Linear) else layer
-
-
-def _adapted(lora: Any, x: jax.Array) -> jax.Array:
-    if jax.typeof(x).sharding.spec[-1] is None:
-        return lora(x)
-    # On an Explicit mesh, LoRA's own `x @ a` refuses to sum over a split axis.
-    factors = (lora.lora_a.get_value(), lora.lora_b.get_value())
-    x, a, b = lora.promote_dtype((x, *factors), dtype=lora.dtype)
-    return lora.base_module(x) + jk.linear(x, a.T, implementation="reference") @ b
 
 
 def promote(x: jax.Array, dtype: Dtype | None, param_dtype: Dtype) -> jax.Array:

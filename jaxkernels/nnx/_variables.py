@@ -1,6 +1,12 @@
 """State that is not trained. None of it is an `nnx.Param`, so `nnx.grad` and Optax pass it by."""
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
+from flax.typing import Dtype
+
+import jaxkernels as jk
+from jaxkernels._core import Implementation
 
 
 class RopeTable(nnx.Variable):
@@ -13,3 +19,17 @@ class PagedCache(nnx.Cache):
 
 class QuantizedWeight(nnx.Variable):
     """A `QuantizedTensor`, or a tuple of weights of different types whose results are packed."""
+
+
+def copy_pages(
+    variable: PagedCache,
+    pairs: jax.Array,
+    activations: Dtype,
+    implementation: Implementation,
+) -> None:
+    """Within a cache that `Attention.init_cache` made. A pair is from and to, or both −1."""
+    cache, (sources, targets) = variable.get_value(), pairs.T
+    # XLA's own scatter would widen and copy the whole cache on a CPU.
+    k, v = (jnp.moveaxis(half[:, sources], 0, 2).astype(activations) for half in (cache.k, cache.v))
+    slots = targets[:, None] * cache.page_size + jnp.arange(cache.page_size)[None]
+    variable.set_value(jk.write_kv(cache, k, v, slots, implementation=implementation))

@@ -29,7 +29,7 @@ def gradients(
     softcap: float | None,
     z_loss: float | None,
     dtype: str,
-    **cotangents: jax.Array | None,
+    **cotangents: Any,
 ) -> tuple[Any, ...]:
     """The three results, then the gradients of the logits and the temperature.
 
@@ -64,7 +64,7 @@ LOGPROBS_BACKWARD = Op(
 
 
 def logprobs_of(
-    logits: jax.Array, ids: jax.Array, temperature: jax.Array, implementation: Implementation
+    logits: jax.Array, ids: jax.Array, temperature: jax.Array | None, implementation: Implementation
 ) -> jax.Array:
     """`log_softmax(logits / temperature)` at `ids`, for float32 logits."""
     arguments = dict(logits=logits, targets=ids, temperature=temperature, softcap=None)

@@ -1,6 +1,6 @@
 """Make the tiny models in `data/`, and record what transformers computes from them.
 
-Needs torch and transformers, which the test suite does not:  python tests/models/record.py
+Needs torch, transformers and peft, which the test suite does not:  python tests/models/record.py
 With the names of models, it records only those.
 """
 
@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import peft
 import safetensors.torch
 import tokenizers
 import torch
@@ -146,6 +147,17 @@ VARIANTS = [
     ("gemma3", {"query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0}, 20),
     ("gemma3", {"layer_types": None, "rope_parameters": None}, 20),
 ]
+
+ADAPTERS = {
+    "qwen3": dict(
+        r=2,
+        lora_alpha=3,
+        target_modules=["q_proj", "v_proj", "up_proj", "down_proj"],
+        rank_pattern={"v_proj": 3},
+        alpha_pattern={"layers.1.mlp.down_proj": 1},
+    ),
+    "phi3": dict(r=2, lora_alpha=1, target_modules="all-linear", use_rslora=True),
+}
 
 # Each replaces the RoPE settings of "llama-biased", in the spelling of transformers 4.
 FACTORS = {"short_factor": [1 + i / 8 for i in range(16)], "long_factor": [4.0] * 16}
@@ -313,6 +325,21 @@ def record_scalings():
     (DATA / "scalings.json").write_text(json.dumps(cases) + "\n")
 
 
+def record_adapters():
+    """Adapters that PEFT writes for two of the models, and its logits with them."""
+    for name, options in ADAPTERS.items():
+        torch.manual_seed(0)
+        settings = peft.LoraConfig(init_lora_weights=False, task_type="CAUSAL_LM", **options)
+        model, folder = peft.get_peft_model(load(DATA / name), settings), DATA / f"{name}-adapter"
+        model.peft_config["default"].base_model_name_or_path = None
+        model.save_pretrained(folder)
+        (folder / "README.md").unlink()
+        saved = json.loads((folder / "adapter_config.json").read_text())
+        saved["base_model_name_or_path"] = name
+        (folder / "adapter_config.json").write_text(json.dumps(saved) + "\n")
+        np.save(folder / "logits.npy", model.eval()(torch.arange(20)[None]).logits[0, -2:].numpy())
+
+
 def record_smollm2():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     question = [{"role": "user", "content": "Explain why the sky is blue."}]
@@ -328,6 +355,7 @@ if __name__ == "__main__":
             record_tiny(name, CONFIGS[name])
         record_variants()
         record_vision()
+        record_adapters()
         if not sys.argv[1:]:
             record_scalings()
             record_smollm2()

@@ -13,7 +13,6 @@ from flax import nnx
 
 from jaxkernels import models
 from jaxkernels.blocks import Pages
-from jaxkernels.models._engine.steps import Request, steps_for
 from jaxkernels.models._families import FAMILIES
 from tests.models.model_files import (
     DATA,
@@ -25,7 +24,8 @@ from tests.models.model_files import (
     write_folder,
     write_gguf,
 )
-from tests.support.fusion import fused_calls
+from tests.models.programs import Programs
+from tests.support.fusion import custom_calls, pretend_built
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -123,10 +123,9 @@ def test_gemma_3_s_gradients_match_the_reference():
 def test_a_decode_step_is_one_fused_call_on_cuda(name, batch):
     config = dataclasses.replace(tiny(name).config, features=64, hidden_features=128)
     model = models.Decoder(config, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    (steps, weights), rows = steps_for(model), np.zeros(batch, np.int32)
-    state = steps.start.eval_shape(weights, batch, 4, model.dtype)
-    request = Request(np.zeros((batch, 4), np.int32), rows, rows, None)
-    (call,) = fused_calls(steps.decode, weights, state, request, 1)
+    with pretend_built("cuda"):
+        lowered = Programs(model, batch).decode(1).lower(lowering_platforms=("cuda",))
+    (call,) = custom_calls(lowered.as_text())
     a_layer = 8 if name == "gemma3" else 6  # It has two more norms.
     assert len(call) == a_layer * config.num_layers + 2
 

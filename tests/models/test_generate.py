@@ -11,8 +11,7 @@ import pytest
 from flax import nnx
 
 from jaxkernels import blocks, models
-from jaxkernels.models._engine import generate as _generate
-from jaxkernels.models._engine import steps as _steps
+from jaxkernels.models._engine import sizes
 from tests.models.model_files import (
     DATA,
     SMOLLM2,
@@ -23,6 +22,7 @@ from tests.models.model_files import (
     tiny,
     write_folder,
 )
+from tests.models.programs import Programs, compilations
 from tests.support import kernels, strict_promotion
 
 
@@ -35,9 +35,9 @@ def test_smollm2_greedy_ids_equal_transformers():
 
 @pytest.mark.parametrize("large", [0, 2**40])
 def test_prompts_that_span_chunks_with_one_step_a_call_or_several(monkeypatch, large):
-    monkeypatch.setattr(_generate, "_CPU_CHUNK", 16)
-    monkeypatch.setattr(_generate, "_ACCELERATOR_CHUNK", 16)
-    monkeypatch.setattr(_generate, "_LARGE_ON_CPU", large)
+    monkeypatch.setattr(sizes, "_CPU_CHUNK", 16)
+    monkeypatch.setattr(sizes, "_ACCELERATOR_CHUNK", 16)
+    monkeypatch.setattr(sizes, "_LARGE_ON_CPU", large)
     expected = recorded("qwen2")
     stop = expected["greedy"][1][2]
     ids = models.generate(tiny("qwen2"), expected["prompts"], max_new_tokens=19, stop_ids=[stop])
@@ -106,46 +106,35 @@ def test_each_prompt_may_have_its_own_options():
 def test_new_prompts_and_options_compile_nothing():
     model = tiny("qwen3")
     models.generate(model, [[1] * 17], max_new_tokens=4, temperature=1.0)
-    compiled = []
-
-    def listener(event, duration, **_):
-        compiled.append(event) if "backend_compile" in event else None
-
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
+    with compilations() as compiled:
         models.generate(
             model, [[2] * 30], max_new_tokens=40, temperature=0.5, top_k=3, stop_ids=[9]
         )
         assert not compiled
         models.generate(model, [[2] * 100], max_new_tokens=1, temperature=0.5)
         assert len(compiled) == 1
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
 
 
 def test_the_caches_are_updated_in_place():
-    dtype = jnp.dtype(jnp.bfloat16)
-    steps, weights = _steps.steps_for(models.load(DATA / "qwen3", dtype=dtype))
     # Far larger than the workspace of a GPU's GEMMs, and never allocated.
-    state = steps.start.eval_shape(weights, 2, 2**18, dtype)
-    pair, rows = np.zeros(2, np.int32), np.zeros(16, np.int32)
-    request = _steps.Request(np.zeros((2, 4), np.int32), pair, pair, None)
-    chunk = _steps.Chunk(rows, rows, rows, np.zeros(3, np.int32), pair, pair > 0)
-    one_array = state.caches[0].size * dtype.itemsize
-    for program, extra in ((steps.decode, 1), (steps.decode, 4), (steps.prefill, chunk)):
-        memory = program.lower(weights, state, request, extra).compile().memory_analysis()
+    programs = Programs(models.load(DATA / "qwen3", dtype="bfloat16"), rows=2, pages=2**18)
+    one_array = programs.state.caches[0].size * 2
+    for traced in (programs.decode(1), programs.decode(4), programs.prefill(), programs.copy()):
+        memory = traced.lower().compile().memory_analysis()
         assert memory.alias_size_in_bytes >= 4 * one_array
         assert memory.temp_size_in_bytes < one_array / 2
 
 
 def test_the_cpu_takes_no_step_once_every_sequence_has_ended():
     with jax.default_device(jax.devices("cpu")[0]):
-        steps, weights = _steps.steps_for(models.load(DATA / "qwen3", dtype="float32"))
-    state = steps.start(weights, 2, 2, jnp.dtype("float32"))._replace(active=np.ones(2, bool))
-    request = _steps.Request(np.int32([[0], [1]]), np.int32([2, 3]), np.int32([-1]), None)
-    state, emitted = steps.decode(weights, state, request, 4)
-    assert state.count == 2
-    np.testing.assert_array_equal(np.asarray(emitted) >= 0, [[1, 1], [0, 1], [0, 0], [0, 0]])
+        programs = Programs(models.load(DATA / "qwen3", dtype="float32"), rows=2, pages=2)
+    steps, weights = programs.steps, programs.weights
+    state = steps.start(weights, 2, 2, jnp.dtype("float32"))._replace(tokens=np.int32([5, 5, -1]))
+    batch = programs.batch._replace(seats=np.int32([0, 1]), ends=np.int32([2, 3]))
+    batch = batch._replace(block_tables=np.int32([[0], [1]]))
+    _, drawn = steps.decode(weights, state, batch, scores=True, count=4)
+    np.testing.assert_array_equal(np.asarray(drawn.ids) >= 0, [[1, 1], [0, 1], [0, 0], [0, 0]])
+    assert drawn.logprobs[1].all() and not drawn.logprobs[2:].any()  # A step writes a whole row.
 
 
 @pytest.mark.parametrize("batch", [1, 32])
@@ -154,15 +143,12 @@ def test_a_decode_step_is_six_calls_a_layer_or_one_in_all(batch):
         tiny("qwen3").config, features=64, hidden_features=128, head_dim=64
     )
     model = models.Decoder(config, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    steps, weights = _steps.steps_for(model)
-    layers, rows = config.num_layers, np.zeros(batch, np.int32)
-    state = steps.start.eval_shape(weights, batch, 4, model.dtype)
-    request = _steps.Request(np.zeros((batch, 4), np.int32), rows, rows, None)
+    layers = config.num_layers
     expected = {"linear_fused": 4 * layers + 1, "argmax": 1}
     expected |= {"rope_qkv_to_cache": layers, "paged_attention": layers}
     if "cuda" in jax.devices()[0].client.platform_version:
         expected = {"fuse": 1}
-    assert kernels(steps.decode.lower(weights, state, request, 1).compile()) == expected
+    assert kernels(Programs(model, batch).decode(1).lower().compile()) == expected
 
 
 def test_large_key_biases_warn_of_an_fp8_cache(tmp_path):

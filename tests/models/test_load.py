@@ -75,13 +75,6 @@ def test_dropout_loads_with_a_warning(tmp_path):
     assert model.config == tiny("llama").config
 
 
-def test_a_folder_with_an_adapter_is_not_taken_for_its_base_model(tmp_path):
-    folder = edited_copy("llama", tmp_path)
-    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    with pytest.raises(ValueError, match=r"holds adapter_config\.json.*merge_and_unload"):
-        models.load(folder)
-
-
 def test_64_bit_ids_and_positions_do_not_wrap():
     model, good = tiny("qwen3"), np.array([[1, 1], [1, 1]])
     bad = good + np.array([[2**32], [0]])
@@ -276,3 +269,32 @@ def test_damaged_folders(tmp_path):
 def test_bad_arguments(options, kind):
     with pytest.raises(kind, match=f"load: {next(iter(options))}"):
         models.load(DATA / "llama", **options)
+
+
+@pytest.mark.parametrize(("block", "suffix"), [([48, 32], "_scale_inv"), (None, "_scale")])
+def test_an_fp8_checkpoint_equals_its_values(block, suffix, tmp_path):
+    config, weights = read_folder(DATA / "qwen3")
+    rng, stored = np.random.default_rng(0), dict(weights)
+    for name in [name for name in weights if name.endswith("proj.weight")]:
+        rows, columns = (
+            np.arange(n) // s for n, s in zip(weights[name].shape, block or [999] * 2, strict=True)
+        )
+        scales = rng.uniform(0.002, 0.004, (rows[-1] + 1, columns[-1] + 1)).astype("f")
+        stored[name] = (weights[name] / scales[rows][:, columns]).astype(jnp.float8_e4m3fn)
+        stored[name + suffix] = scales if block else scales.reshape(())
+        weights[name] = stored[name].astype("f") * scales[rows][:, columns]
+    method = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
+    folder = write_folder(tmp_path / "fp8", config | {"quantization_config": method}, stored)
+    model, dense = (
+        models.load(folder),
+        models.load(write_folder(tmp_path / "dense", config, weights)),
+    )
+    assert model.layers[0].attention.qkv.weight.get_value().qtype == "FP8"
+    models.save(model, tmp_path / "saved")
+    jax.tree.map(np.testing.assert_array_equal, read_folder(tmp_path / "saved")[1], weights)
+    run = jax.jit(lambda model: model(np.arange(20)))
+    assert relative_error(run(model), run(dense)) < 0.02
+
+    del stored[f"model.layers.1.mlp.up_proj.weight{suffix}"]
+    with pytest.raises(ValueError, match=r"up_proj\.weight is FP8, but has no weight_scale_inv"):
+        models.load(write_folder(folder, config | {"quantization_config": method}, stored))

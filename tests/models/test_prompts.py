@@ -3,16 +3,8 @@
 import numpy as np
 
 from jaxkernels import models
-from jaxkernels.models._engine import generate as _generate
+from jaxkernels.models._engine import sizes
 from tests.models.model_files import recorded, tiny
-
-
-def test_logits_are_computed_in_proportion_to_the_prompts():
-    def rows_of_logits(count):
-        prompts, tables = [np.zeros(128, np.int32)] * count, np.zeros((count, 8), np.int32)
-        return sum(len(chunk.context_lens) for chunk in _generate._chunks(prompts, tables, 512))
-
-    assert rows_of_logits(320) == 10 * rows_of_logits(32)
 
 
 def test_more_prompts_than_a_chunk_holds_keep_their_own_options_and_draws(monkeypatch):
@@ -20,8 +12,8 @@ def test_more_prompts_than_a_chunk_holds_keep_their_own_options_and_draws(monkey
     prompts, temperature = [[5]] * 21 + expected["prompts"] * 2, [1e4] * 21 + [0] * 6
     options = {"max_new_tokens": 3, "temperature": temperature, "stop_ids": ()}
     in_one_chunk = models.generate(tiny("qwen3"), prompts, **options)
-    monkeypatch.setattr(_generate, "_CPU_CHUNK", 32)
-    monkeypatch.setattr(_generate, "_ACCELERATOR_CHUNK", 32)
+    monkeypatch.setattr(sizes, "_CPU_CHUNK", 32)
+    monkeypatch.setattr(sizes, "_ACCELERATOR_CHUNK", 32)
     ids = models.generate(tiny("qwen3"), prompts, **options)
     assert ids == in_one_chunk
     assert ids[21:] == [row[:3] for row in expected["greedy"]] * 2

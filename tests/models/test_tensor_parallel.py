@@ -22,9 +22,9 @@ from jax.sharding import PartitionSpec as P
 from jaxkernels import linen as jkl
 from jaxkernels import models
 from jaxkernels import nnx as jkn
-from jaxkernels.models._engine import steps as _steps
 from tests.models import sharded_run
 from tests.models.model_files import DATA, read_folder, recorded, relative_error, write_gguf
+from tests.models.programs import Programs
 from tests.support import collectives, compile_for
 
 axis_types = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=str)
@@ -41,22 +41,56 @@ def on_one_device(name):
         return sharded_run.train_then_generate(name, None)
 
 
-def assert_equals_one_device(name, losses, ids):
+def assert_equals_one_device(name, losses, ids, logprobs):
     np.testing.assert_allclose(losses, on_one_device(name)[0], rtol=1e-5)
     assert losses[1] < losses[0]
     assert ids == on_one_device(name)[1]
+    np.testing.assert_allclose(logprobs, on_one_device(name)[2], atol=1e-3)
 
 
 @pytest.mark.parametrize(
-    ("kind", "name", "sizes"),
+    ("kind", "name", "sizes", "fsdp_axis"),
     [
-        (AxisType.Explicit, "llama", {"data": 2, "model": 2}),
-        (AxisType.Auto, "qwen3", {"tp": 4}),
-        pytest.param(AxisType.Auto, "llama", {"data": 2, "model": 2}, marks=pytest.mark.large),
+        (AxisType.Explicit, "llama", {"data": 2, "model": 2}, None),
+        (AxisType.Auto, "qwen3", {"tp": 4}, None),
+        (AxisType.Explicit, "llama", {"data": 4}, None),
+        (AxisType.Explicit, "qwen3", {"data": 2, "model": 2}, "data"),
+        (AxisType.Auto, "llama", {"data": 2, "model": 2}, "data"),
     ],
 )
-def test_training_and_generation_equal_one_device(kind, name, sizes):
-    assert_equals_one_device(name, *sharded_run.train_then_generate(name, make_mesh(kind, **sizes)))
+def test_training_and_generation_equal_one_device(kind, name, sizes, fsdp_axis):
+    mesh = make_mesh(kind, **sizes)
+    assert_equals_one_device(name, *sharded_run.train_then_generate(name, mesh, fsdp_axis))
+
+
+@axis_types
+def test_fsdp_splits_weights_and_moments_and_moves_no_activation(kind):
+    mesh = make_mesh(kind, data=4)
+    model = models.load(DATA / "qwen3", dtype="float32", mesh=mesh, fsdp_axis="data")
+    with jax.set_mesh(mesh):
+        optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+        tokens = sharded_run.batch("qwen3", mesh)
+        compiled = sharded_run.train_step.lower(model, optimizer, tokens).compile().compiled
+        sharded_run.train_step(model, optimizer, tokens)
+    matrices = [x for x in jax.tree.leaves((nnx.state(model, nnx.Param), optimizer)) if x.ndim == 2]
+    assert len(matrices) == 3 * 9
+    assert all(x.addressable_shards[0].data.size * 4 == x.size for x in matrices)
+    assert set(collectives(compiled)) <= {"all-gather", "all-reduce", "reduce-scatter"}
+    gathered = re.findall(r"\[([\d,]*)\]\S* all-gather", compiled.as_text())
+    assert len(gathered) > 2 * 8  # Each pass gathers for itself, so neither holds the whole model.
+    assert not any(str(tokens.shape[1]) in shape.split(",") for shape in gathered)
+
+
+@pytest.mark.parametrize("fsdp_axis", [None, "data"])
+def test_replicas_exchange_only_their_results_and_gather_each_layer_in_its_turn(fsdp_axis):
+    mesh = make_mesh(AxisType.Auto, data=4)
+    model = models.load(DATA / "qwen3", mesh=mesh, shard_axis=False, fsdp_axis=fsdp_axis)
+    programs = Programs(model, rows=2, pages=4096)
+    lowered, in_layers = programs.decode(4).lower(), 2 * 4 if fsdp_axis else 0
+    assert lowered.as_text().count("optimization_barrier") == in_layers
+    compiled = lowered.compile()
+    assert collectives(compiled) == {"all-gather": 1 + in_layers + bool(fsdp_axis)}
+    assert compiled.memory_analysis().temp_size_in_bytes < programs.state.caches[0].size / 8
 
 
 @axis_types
@@ -76,32 +110,23 @@ def test_generation_has_two_all_reduces_a_layer_and_copies_no_cache(kind):
     assert attention.qkv.weight.get_value().addressable_shards[0].data.shape == (64, 64)
     assert attention.out.weight.get_value().addressable_shards[0].data.shape == (64, 32)
 
-    steps, weights = _steps.steps_for(model)
-    pair, rows = np.zeros(2, np.int32), np.zeros(16, np.int32)
-    request = _steps.Request(np.zeros((2, 4), np.int32), pair, pair, None)
-    chunk = _steps.Chunk(rows, rows, rows, np.zeros(3, np.int32), pair, pair > 0)
-    with jax.set_mesh(mesh):
-        state = steps.start(weights, 2, 16384, jnp.dtype("float32"))
-        for program, extra in ((steps.decode, 4), (steps.prefill, steps.put(chunk))):
-            compiled = program.lower(weights, state, steps.put(request), extra).compile()
-            # Outside the layers: the embedding's rows are summed, and the logits gathered.
-            assert collectives(compiled) == {
-                "all-reduce": 2 * len(model.layers) + 1,
-                "all-gather": 1,
-            }
-            one_shard = state.caches[0].nbytes // 4
-            assert compiled.memory_analysis().temp_size_in_bytes < one_shard / 4
+    programs = Programs(model, rows=2, pages=16384)
+    for traced in (programs.decode(4), programs.prefill()):
+        compiled = traced.lower().compile()
+        # Outside the layers: the embedding's rows are summed, and the logits gathered.
+        assert collectives(compiled) == {"all-reduce": 2 * len(model.layers) + 1, "all-gather": 1}
+        one_shard = programs.state.caches[0].size  # a quarter of its four bytes a value
+        assert compiled.memory_analysis().temp_size_in_bytes < one_shard / 4
 
 
 @axis_types
-def test_a_training_step_gathers_only_the_logits(kind):
+def test_a_training_step_gathers_nothing(kind):
     mesh = make_mesh(kind, data=2, model=2)
     model = models.load(DATA / "qwen2", dtype="float32", mesh=mesh)
     optimizer = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
     with jax.set_mesh(mesh):
         step = sharded_run.train_step.lower(model, optimizer, sharded_run.batch("qwen2", mesh))
         found = collectives(step.compile().compiled)
-    assert found.pop("all-gather", 0) <= 1
     assert set(found) == {"all-reduce"}
 
 
@@ -157,16 +182,18 @@ def test_a_mesh_that_does_not_fit_is_refused():
     mesh = make_mesh(AxisType.Explicit, model=4)
     with pytest.raises(ValueError, match=r"size 4.*2 KV heads"):
         models.load(DATA / "llama", mesh=mesh)
+    with pytest.raises(ValueError, match="fsdp_axis must be one of the mesh's axes"):
+        models.load(DATA / "llama", mesh=mesh, fsdp_axis="data")
 
 
-def test_two_processes_equal_one_device():
+def test_two_processes_equal_one_device(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": ""}
     processes = [
         subprocess.Popen(
-            [sys.executable, "-m", sharded_run.__name__, address, str(index)],
+            [sys.executable, "-m", sharded_run.__name__, address, str(index), str(tmp_path)],
             cwd=Path(__file__).parents[2],
             env=environment,
             stdout=subprocess.PIPE,
@@ -181,5 +208,10 @@ def test_two_processes_equal_one_device():
             process.kill()
     assert [process.returncode for process in processes] == [0, 0]
     for output in outputs:
-        (line,) = re.findall(r"^\[\[.*", output, re.M)
-        assert_equals_one_device("qwen3", *json.loads(line))
+        by_tensor, by_data = re.findall(r"^\[\[.*", output, re.M)
+        assert_equals_one_device("qwen3", *json.loads(by_tensor))
+        assert_equals_one_device("qwen3", *json.loads(by_data))
+    saved = models.load(tmp_path / "trained")
+    assert_equals_one_device(
+        "qwen3", on_one_device("qwen3")[0], *sharded_run.sample("qwen3", saved)
+    )

@@ -1,6 +1,7 @@
 """Loaded models under Flax's transformations, Optax and Orbax, and the examples."""
 
 import functools
+import gc
 import runpy
 from pathlib import Path
 
@@ -8,11 +9,13 @@ import jax
 import numpy as np
 import optax
 import pytest
+import scipy.special
 from flax import nnx
 
-from jaxkernels import models
+from jaxkernels import blocks, models
 from jaxkernels import nnx as jkn
 from tests.models.model_files import DATA, recorded, relative_error, tiny
+from tests.models.programs import compilations
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TOKENS = recorded("qwen3")["tokens"]
@@ -78,7 +81,7 @@ def test_lora_changes_generation_and_copies_no_weight():
         after = models.generate(model, [prompt], max_new_tokens=6, stop_ids=())
     assert before != after == models.generate(merged, [prompt], max_new_tokens=6, stop_ids=())
     with pytest.raises(ValueError, match="targets"):
-        models.add_lora(model, 2, targets=["q_proj"], rngs=nnx.Rngs(0))
+        models.add_lora(model, 2, targets=["query"], rngs=nnx.Rngs(0))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
@@ -110,11 +113,93 @@ def test_the_example_of_ones_own_model_learns():
     assert losses[-1] < 0.7 * losses[0]
 
 
-def test_the_lora_example_learns(capsys):
+def test_the_lora_example_learns_and_saves(capsys, tmp_path):
     arguments = ["--model", str(DATA / "qwen3"), "--steps", "30", "--learning-rate", "0.01"]
-    losses = runpy.run_path(EXAMPLES / "lora.py")["main"](arguments)
+    losses = runpy.run_path(EXAMPLES / "lora.py")["main"]([*arguments, "--save", str(tmp_path)])
     assert losses[-1] < 0.7 * losses[0]
     assert "after:" in capsys.readouterr().out
+    assert models.load(tmp_path).config == tiny("qwen3").config
+
+
+def test_a_second_iteration_of_the_grpo_example_compiles_and_copies_nothing():
+    example = runpy.run_path(EXAMPLES / "grpo.py")
+    model, tokenizer = models.load(DATA / "qwen3"), models.load_tokenizer(DATA / "qwen3")
+    iterations = example["train"](
+        model, tokenizer, learning_rate=0.01, reward=lambda _, text: len(text)
+    )
+
+    def snapshot():
+        next(iterations)
+        gc.collect()
+        frozen = jax.tree.leaves(nnx.state(model, nnx.Not(nnx.LoRAParam)))
+        return [x.unsafe_buffer_pointer() for x in frozen], sum(x.nbytes for x in jax.live_arrays())
+
+    first, adapters = snapshot(), jax.tree.map(np.array, nnx.state(model, nnx.LoRAParam))
+    with compilations() as compiled:
+        assert snapshot() == first == snapshot()
+    assert not compiled
+    changes = jax.tree.map(relative_error, adapters, nnx.state(model, nnx.LoRAParam))
+    assert min(jax.tree.leaves(changes)) > 0
+
+
+@pytest.mark.large
+def test_the_grpo_example_raises_the_reward_of_smollm2():
+    rewards = runpy.run_path(EXAMPLES / "grpo.py")["main"]([])
+    assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.3
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_hidden_logprobs_and_loss_follow_from_the_recorded_logits(name):
+    model, expected = tiny(name), recorded(name)
+    tokens, temperature = expected["tokens"], np.float32([[0.5], [2.0]])
+
+    def chosen(logits):
+        every = scipy.special.log_softmax(logits[:, :-1].astype(np.float64), -1)
+        return np.pad(np.take_along_axis(every, tokens[:, 1:, None], -1)[..., 0], [(0, 0), (1, 0)])
+
+    packed, segments = tokens.reshape(1, 40), np.repeat([[7, 3]], 20, -1)
+    mask = np.arange(40) % 3 > 0
+
+    @jax.jit
+    def run(model):
+        return (
+            model.hidden(tokens),
+            model.logprobs(tokens, temperature=temperature),
+            model.logprobs(packed, segment_ids=segments),
+            model.loss(packed, segment_ids=segments, mask=mask),
+            model.logprobs(np.array([1, 2, -1])),
+        )
+
+    hidden, heated, in_one_row, mean, bad = run(model)
+    head = (model.embedding if model.head is None else model.head.weight).get_value()
+    np.testing.assert_allclose(hidden @ head.T, expected["logits"], atol=1e-4)
+    np.testing.assert_allclose(
+        heated, chosen(expected["logits"] / temperature[..., None]), atol=2e-4
+    )
+    np.testing.assert_allclose(
+        in_one_row[0], plain := chosen(expected["logits"]).ravel(), atol=1e-4
+    )
+    np.testing.assert_allclose(mean, -plain[mask & (np.arange(40) % 20 > 0)].mean(), atol=1e-4)
+    assert np.isnan(bad[2])
+
+
+def test_float32_weights_train_under_bfloat16_activations():
+    model = models.load(DATA / "qwen3", param_dtype="float32")
+    assert jax.eval_shape(models.Decoder.hidden, model, TOKENS).dtype == "bfloat16"
+    found = nnx.jit(nnx.grad(lambda model: model.loss(TOKENS)))(model)
+    assert {x.dtype.name for x in jax.tree.leaves((model, found))} == {"float32"}
+    assert max(jax.tree.leaves(jax.tree.map(relative_error, found, gradients(tiny("qwen3"))))) < 0.1
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("with_update", [False, True])
+def test_a_stream_is_a_scans_carry(tokens, with_update):
+    model, x = tiny("qwen3"), np.random.default_rng(0).standard_normal((tokens, 64), "f")
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *model.layers)
+    stream = blocks.Stream(x / 2, x / 2) if with_update else blocks.Stream(x)
+    scanned, _ = jax.lax.scan(lambda s, layer: (layer(s, model.rope), None), stream, stacked)
+    unrolled = jax.jit(lambda x: model.layers[1](model.layers[0](x, model.rope), model.rope))
+    np.testing.assert_allclose(scanned.total(), unrolled(x), atol=1e-4)
 
 
 def test_a_second_adapter_is_refused_and_changes_nothing():

@@ -69,6 +69,9 @@ class Family:
     tensors: Mapping[str, Stored]
     own_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # and their defaults
     wrapper: str | None = None  # the `model_type` of vision checkpoints, with a `text_config`
+    # For `save`: the inverse of `from_transformers`, and the file's form of each tensor.
+    to_transformers: Callable[[Config], dict[str, Any] | None] = lambda config: None
+    to_stored: Callable[[str, np.ndarray], dict[str, np.ndarray]] = lambda name, rows: {name: rows}
 
     gguf_architecture: str | None = None
     from_gguf: Callable[[Settings, dict[str, Tensor]], Config] = gguf_config.read_config

@@ -42,7 +42,7 @@ def describe(
         Layer(
             rope="rope" if layer.window is None else "local_rope",
             window=layer.window,
-            scale=attention_scale,
+            scale=attention_scale or config.head_dim**-0.5,
             activation="geglu",
             norm_offset=1.0,
             post_norms=True,
@@ -131,9 +131,26 @@ def restore_gguf(name: str, rows: np.ndarray, config: Config) -> np.ndarray:
     return (rows - 1).astype(rows.dtype) if name.endswith("norm.weight") else rows
 
 
+def to_transformers(config: Config) -> dict[str, Any]:
+    own = {**FAMILY.own_settings, **dict(config.family_settings)}
+    settings = transformers_config.write_config(config, "Gemma3ForCausalLM")
+    settings["rope_local_base_freq"] = own["local_rope_base"]
+    if own["local_rope_scaling"]:  # which only transformers 5 can say
+        local = dict(own["local_rope_scaling"], rope_theta=own["local_rope_base"])
+        settings["rope_parameters"] = {"sliding_attention": local}
+    scalar = (own["attention_scale"] or config.head_dim**-0.5) ** -2
+    settings["query_pre_attn_scalar"] = (
+        round(scalar) if abs(scalar - round(scalar)) < 1e-9 else scalar
+    )
+    settings["final_logit_softcapping"] = own["logit_softcap"]
+    settings["attention_bias"] = config.qkv_bias
+    return settings | transformers_config.write_windows(config)
+
+
 FAMILY = Family(
     name="gemma3_text",
     from_transformers=from_transformers,
+    to_transformers=to_transformers,
     describe=describe,
     tensors=TENSORS,
     own_settings={

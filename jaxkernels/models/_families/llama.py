@@ -1,6 +1,7 @@
 """Llama, and the layers and tensor names that the other families start from."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -62,9 +63,15 @@ def restore_gguf(name: str, rows: np.ndarray, config: Config) -> np.ndarray:
     return by_pair.swapaxes(1, 2).reshape(rows.shape)
 
 
+def to_transformers(config: Config) -> dict[str, Any]:
+    biases = {"attention_bias": config.qkv_bias, "mlp_bias": config.mlp_bias}
+    return transformers_config.write_config(config, "LlamaForCausalLM") | biases
+
+
 FAMILY = Family(
     name="llama",
     from_transformers=from_transformers,
+    to_transformers=to_transformers,
     describe=describe,
     tensors=TENSORS,
     gguf_architecture="llama",

@@ -1,6 +1,7 @@
 """Mistral: Llama with a sliding window."""
 
 import dataclasses
+from typing import Any
 
 from jaxkernels.models._config import Config
 from jaxkernels.models._families import llama
@@ -27,9 +28,15 @@ def from_transformers(settings: Settings) -> Config:
     return dataclasses.replace(config, windows=windows)
 
 
+def to_transformers(config: Config) -> dict[str, Any]:
+    windows = transformers_config.write_windows(config, by_layer=False)
+    return transformers_config.write_config(config, "MistralForCausalLM") | windows
+
+
 FAMILY = Family(
     name="mistral",
     from_transformers=from_transformers,
+    to_transformers=to_transformers,
     describe=llama.describe,
     tensors=llama.TENSORS,
     wrapper="mistral3",

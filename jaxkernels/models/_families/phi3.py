@@ -1,6 +1,7 @@
 """Phi-3 and Phi-4: Llama with its projections stored packed, partial rotation, and LongRoPE."""
 
 import dataclasses
+from typing import Any
 
 from jaxkernels.models._config import MAX_POSITIONS, Config
 from jaxkernels.models._families import llama
@@ -84,9 +85,19 @@ def _checked(rotary_dim: int, setting: str) -> int:
     return rotary_dim
 
 
+def to_transformers(config: Config) -> dict[str, Any]:
+    rotary_dim = dict(config.family_settings).get("rotary_dim") or config.head_dim
+    settings = transformers_config.write_config(config, "Phi3ForCausalLM", rotary_dim)
+    original = "original_max_position_embeddings"
+    settings[original] = (settings["rope_scaling"] or {}).get(original, config.max_positions)
+    settings["partial_rotary_factor"] = rotary_dim / config.head_dim
+    return settings | transformers_config.write_windows(config, by_layer=False)
+
+
 FAMILY = Family(
     name="phi3",
     from_transformers=from_transformers,
+    to_transformers=to_transformers,
     describe=llama.describe,
     tensors=TENSORS,
     own_settings={"rotary_dim": None},

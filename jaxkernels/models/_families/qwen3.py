@@ -1,6 +1,7 @@
 """Qwen3: Qwen2 with a norm on each head of Q and K, in place of the biases."""
 
 import dataclasses
+from typing import Any
 
 from jaxkernels.models._config import Config
 from jaxkernels.models._families import llama, qwen2
@@ -21,9 +22,15 @@ def from_gguf(settings: Settings, tensors: dict[str, Tensor]) -> Config:
     return dataclasses.replace(gguf_config.read_config(settings, tensors), qk_norm=True)
 
 
+def to_transformers(config: Config) -> dict[str, Any]:
+    settings = qwen2.write_without_biases(config, "Qwen3ForCausalLM")
+    return settings | {"attention_bias": config.qkv_bias}
+
+
 FAMILY = Family(
     name="qwen3",
     from_transformers=from_transformers,
+    to_transformers=to_transformers,
     describe=llama.describe,
     tensors=llama.TENSORS,
     gguf_architecture="qwen3",

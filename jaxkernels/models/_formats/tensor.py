@@ -11,7 +11,8 @@ class Tensor(NamedTuple):
 
     name: str  # as the file has it
     shape: tuple[int, ...]
-    # Its values; if `qtype` is set, ggml's blocks as uint8 `[out, row bytes]`.
+    # Its values; if `qtype` is set, its blocks as uint8 `[out, row bytes]`.
     read: Callable[[], np.ndarray]
     dtype: Any = None  # None if it is stored quantised
     qtype: str | None = None  # None if it is dense, or decoded since its type has no kernel
+    scale_columns: int | None = None  # for FP8, how many share a scale

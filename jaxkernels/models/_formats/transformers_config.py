@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+import jaxkernels as jk
 from jaxkernels.models import _config
 from jaxkernels.models._config import Config
 from jaxkernels.models._formats.settings import Settings
@@ -150,10 +153,62 @@ def read_rope(settings: Settings, rope: Settings) -> tuple[float, tuple[tuple[st
     return base, tuple(sorted(scaling.items()))
 
 
+def write_config(
+    config: Config, architecture: str, rotary_dim: int | None = None
+) -> dict[str, Any]:
+    """The inverse of `read_config`, in the spelling that transformers 4 and 5 both read."""
+    scaling, length = dict(config.rope_scaling), config.max_positions
+    pairs = (rotary_dim or config.head_dim) // 2
+    if config.rope_frequencies:  # LongRoPE's factors can give any.
+        table: Any = dict(
+            base=config.rope_base, scaling=scaling, frequencies=config.rope_frequencies
+        )
+        cos, sin = np.asarray(jk.rope_table(2 * pairs, 2, **table), np.float64)[1].reshape(2, pairs)
+        factors = (config.rope_base ** (-np.arange(pairs) / pairs) / np.arctan2(sin, cos)).tolist()
+        scaling = {"rope_type": "longrope", "short_factor": factors, "long_factor": factors}
+        scaling |= {"factor": 1.0, "attention_factor": round(float(np.hypot(cos, sin)[0]), 6)}
+        scaling[_ORIGINAL_LENGTH] = length
+    elif "attn_factor" in scaling:  # which transformers does not know
+        scaling["attention_factor"] = float(jk.rope_table(2, 1, scaling=scaling)[0, 0])
+        del scaling["attn_factor"]
+    if scaling.get("rope_type") == "dynamic":
+        length = scaling.pop(_ORIGINAL_LENGTH)
+    elif scaling.get("rope_type") == "longrope":
+        length = round(scaling[_ORIGINAL_LENGTH] * scaling.get("factor", 1))
+    scaling = {key: list(v) if isinstance(v, tuple) else v for key, v in scaling.items()}
+    return {
+        "architectures": [architecture],
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.features,
+        "intermediate_size": config.hidden_features,
+        "num_hidden_layers": config.num_layers,
+        "num_attention_heads": config.num_heads,
+        "num_key_value_heads": config.num_kv_heads,
+        "head_dim": config.head_dim,
+        "max_position_embeddings": length,
+        "rms_norm_eps": config.eps,
+        "tie_word_embeddings": config.tied_embeddings,
+        "rope_theta": config.rope_base,
+        "rope_scaling": scaling or None,
+        "eos_token_id": list(config.stop_ids) or None,
+        # A family's defaults for these may be wrong, or outside the vocabulary.
+        "bos_token_id": None,
+        "pad_token_id": None,
+    }
+
+
+def write_windows(config: Config, by_layer: bool = True) -> dict[str, Any]:
+    """The inverse of `read_windows`. Layers that are all alike are listed only if `by_layer`."""
+    windows = config.windows or [None] * config.num_layers
+    kinds = ["sliding_attention" if window else "full_attention" for window in windows]
+    listed = {"layer_types": kinds} if by_layer or len(set(kinds)) > 1 else {}
+    return {"sliding_window": next(filter(None, windows), None), **listed}
+
+
 def text_section(settings: Settings, model_type: str) -> Settings:
     """The language model's part of a vision model's settings."""
     refuse_own_code(settings)
-    for key in _QUANTIZATION:
+    for key in set(_QUANTIZATION).intersection(settings.unread()):
         settings.only(key)
     text = settings.section("text_config")
     text.only("model_type", model_type)

@@ -1,7 +1,7 @@
 """The ops behind the loss, which form the logits for one chunk of tokens at a time.
 
 The vocabulary is cut into equal parts, each with a softmax of its own, so that devices can split
-it. Targets and results have a last axis with an entry for each part, and temperatures one of size 1.
+it. Targets and results have a last axis with an entry for each part; temperatures have one entry.
 """
 
 import math
