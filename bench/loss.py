@@ -19,9 +19,10 @@ def plain_logprobs(x: jax.Array, weight: jax.Array, targets: jax.Array, dtype: A
 
 
 def jla_cross_entropy(x: jax.Array, weight: jax.Array, targets: jax.Array) -> jax.Array:
-    import jla
+    from jla.ops.cross_entropy import linear_cross_entropy
 
-    return jla.ops.cross_entropy.linear_cross_entropy(x, weight, targets, impl="mosaic_gpu").mean()
+    result = linear_cross_entropy(x, weight, targets, impl="mosaic_gpu")
+    return result.loss_sum / result.num_valid
 
 
 def liger(x: jax.Array, weight: jax.Array, targets: jax.Array) -> Callable[[], Any]:

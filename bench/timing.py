@@ -160,7 +160,8 @@ def copy_seconds(size: int) -> float:
     """The time in which a copy reads and writes `size` bytes in all."""
     if on_gpu():
         return size / gpu_copy_bandwidth()
-    return wall_seconds(copier(size // 2), 24, cold=True)
+    copied = min(size, 2**30)  # which is far past any cache
+    return wall_seconds(copier(copied // 2), 24, cold=True) * size / max(copied, 1)
 
 
 @functools.cache

@@ -22,7 +22,7 @@ from jaxkernels.reference import logprobs as reference
 
 # A chunk's logits and their gradient take six bytes each. Every chunk reads the whole weight and
 # adds to the whole of its gradient, so a GPU wants large ones.
-_CPU_LOGITS, _GPU_LOGITS = 2**25, 160_000_000
+_CPU_LOGITS, _GPU_LOGITS = 2**26, 160_000_000
 _FLOAT16_SCALE = 2.0**9  # for the largest cotangent, which leaves room for z_loss and the entropy
 
 Arrays = dict[str, Any]
@@ -172,12 +172,15 @@ def _backward(
             x_grad = product.x_gradient(backend, z_grad, x, wide, **weight)
             results["x_grad"] = unscaled(x_grad, "x_grad")
         if "weight" in wrt:
-            total += product.weight_gradient(backend, z_grad, x, wide, weight["transposed"])
+            total += product.weight_gradient(backend, z_grad, x, wide, by_columns)
         return total, results
 
-    zeros = jnp.zeros(weight["weight"].shape, wide) if "weight" in wrt else None
+    # On a CPU, the product that gives `[in, out]` is the faster.
+    by_columns, shape = weight["transposed"] or backend == "cpu", weight_shape(**weight)
+    zeros = jnp.zeros(shape[::-1] if by_columns else shape, wide) if "weight" in wrt else None
     total, results = _in_chunks(backend, weight_shape(**weight)[0], step, zeros, tokens)
     if "weight" in wrt:
+        total = total.T if by_columns and not weight["transposed"] else total
         results["weight_grad"] = unscaled(total, "weight_grad")
     return tuple(results.get(name) for name in BACKWARD.results)
 

@@ -153,6 +153,14 @@ def x_gradient(backend: str | None, y_grad: jax.Array, x: Shaped, dtype: Any, **
 def weight_gradient(
     backend: str | None, y_grad: jax.Array, x: jax.Array, dtype: Any, transposed: bool | None
 ) -> jax.Array:
+    if backend == "cpu" and transposed:  # XLA would transpose `y_grad`.
+        columns, weight = (
+            x.reshape(tokens_of(x), x.shape[-1]).T,
+            y_grad.reshape(tokens_of(x), y_grad.shape[-1]),
+        )
+        options: Any = dict.fromkeys(_OPERANDS) | {"qtype": None, "int8": None, "transposed": True}
+        options.update(x=columns, weight=weight, width=tokens_of(x), dtype=jnp.dtype(dtype).name)
+        return lower(backend, **options)
     tokens, factors = tuple(range(x.ndim - 1)), (x, y_grad) if transposed else (y_grad, x)
     return _gemm(backend, *factors, (tokens, tokens), dtype)
 
