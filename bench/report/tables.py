@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from bench.report.rows import Record, Report, family, fastest, markdown, number, ratio, title
 
-_ARITHMETIC_BOUND = {"attention", "training", "startup"}  # A copy says nothing about these.
+_ARITHMETIC_BOUND = {"attention", "loss", "training", "startup"}  # A copy says nothing about these.
 
 
 def machine(report: Report) -> str:
