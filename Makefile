@@ -22,7 +22,7 @@ configure = PATH="$(abspath $(BIN)):$$PATH" cmake -S . -G Ninja -DCMAKE_BUILD_TY
 
 pytest = $(BIN)/python -m pytest -n $(WORKERS) --maxprocesses 8 --dist worksteal
 # Runs that differ only in their kernels share XLA's programs, which need not be fast.
-cached = JAX_PLATFORMS=cpu JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/programs \
+cached = JAX_PLATFORMS=cpu JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/programs$(programs) \
   JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 JAX_DISABLE_MOST_OPTIMIZATIONS=1
 fuzz_tests = tests/ops/test_odd_shapes.py tests/ops/test_handlers.py tests/ops/test_hostile_values.py \
   tests/ops/test_attention_properties.py
@@ -72,6 +72,7 @@ emulator: $(VENV)/built
 	$(BIN)/cmake --build build/emulator --target _emulator32 _emulator64_mutant -j $$(nproc)
 
 # The op tests, with the GPU kernels running on the host at AMD's warp size and at NVIDIA's.
+test-emulated: programs = -emulated
 test-emulated: emulator
 	JAXKERNELS_EMULATE=64 JAXKERNELS_FIRST_SEED=3 $(cached) $(pytest) $(emulated_tests)
 	JAXKERNELS_EMULATE=32 JAXKERNELS_FIRST_SEED=6 $(cached) $(pytest) $(emulated_tests)

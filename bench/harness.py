@@ -17,6 +17,7 @@ from bench import timing
 
 # Targets in microseconds were set on an H100 that copied this many bytes a second.
 H100_COPY_BANDWIDTH = 2934e9
+H100_READ_BANDWIDTH = 3060e9
 
 
 class _Seeds:
@@ -98,6 +99,11 @@ def micros(limit: float, *, memory_bound: bool = True) -> Target:
     if not memory_bound:
         return Target(lambda _: limit * 1e-6)
     return Target(lambda _: limit * 1e-6 * H100_COPY_BANDWIDTH / timing.gpu_copy_bandwidth())
+
+
+def on_h100(limit: float) -> Target:
+    """An H100 time, of which only the part that reads the row's bytes is scaled to this GPU."""
+    return Target(lambda result: limit * 1e-6 + result.floor - result.bytes / H100_READ_BANDWIDTH)
 
 
 def of_copy(fraction: float) -> Target:

@@ -12,17 +12,25 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkernels as jk
-from bench.harness import Row, Target, faster_than, micros, normal, of_copy, relative_error
+from bench.harness import Row, Target, faster_than, normal, of_copy, on_h100, relative_error
 from bench.timing import on_gpu
 
 QTYPES = jk.QuantizedTensor.QTYPES
 TUNED = ("Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K")
+# For a weight of 28,672 × 4,096: the microseconds allowed for so many tokens.
+BYTE_TARGETS = {1: 44, 2: 46, 8: 46, 32: 48, 64: 52, 128: 65, 256: 105, 1024: 345}
+NIBBLE_TARGETS = {1: 26, 2: 28, 8: 28, 32: 31, 64: 42, 128: 62, 256: 105, 1024: 345}
+TARGETS = dict.fromkeys(("Q8_0", "FP8"), BYTE_TARGETS) | dict.fromkeys(
+    ("Q4_K", "Q4_0", "MXFP4"), NIBBLE_TARGETS
+)
 # Minimums, in steps, that centre the weights as real ones are. With a large mean, the rounding of x
 # adds up alike in every result, and a single token can fail the check.
 CENTRING = {"Q4_1": -7.5, "Q5_1": -15.5, "Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
 
 
 def weight_bytes(qtype: str, count: int) -> int:
+    if qtype == "FP8":
+        return count + count // 32  # Each row has its own copy of its blocks' scales.
     kind = gguf.GGMLQuantizationType["BF16" if qtype == "bfloat16" else qtype]
     block, size = gguf.GGML_QUANT_SIZES[kind]
     return count // block * size
@@ -30,6 +38,9 @@ def weight_bytes(qtype: str, count: int) -> int:
 
 def random_weight(qtype: str, rows: int, width: int) -> jk.QuantizedTensor:
     """Random bytes, but for the start of each header, which keeps the scales small."""
+    if qtype == "FP8":
+        values = (normal(rows, width) * 64).astype(jnp.float8_e4m3fn)
+        return jk.QuantizedTensor.from_fp8(values, jnp.full((rows // 128, width // 128), 2**-12))
     planes = jax.eval_shape(
         partial(jk.QuantizedTensor.from_ggml, qtype=qtype, shape=(rows, width)),
         jax.ShapeDtypeStruct((rows, weight_bytes(qtype, width)), jnp.uint8),
@@ -111,20 +122,19 @@ def fused(qtype: str, tokens: int, rows: int, width: int) -> Row:
 
 
 def gpu_rows() -> Iterator[Row]:
-    targets = {"Q8_0": micros(48), "Q4_0": micros(30), "Q4_K": micros(30)}
-    for qtype in ("bfloat16", *QTYPES):
-        yield row(qtype, 1, 28672, 4096, targets.get(qtype))
+    yield row("bfloat16", 1, 28672, 4096)
+    for qtype in (*QTYPES, "FP8"):
+        limits = TARGETS.get(qtype, {})
+        for tokens in (*(limits or (1, 16, 128, 256, 1024)), 4096):
+            near_dense = faster_than("XLA bfloat16", 1 / 1.15)
+            target = on_h100(limits[tokens]) if tokens in limits else near_dense
+            yield row(qtype, tokens, 28672, 4096, target)
     yield fused("bfloat16", 1, 6144, 1024)
     yield fused("bfloat16", 32, 6144, 1024)
     yield fused("bfloat16", 16, 24576, 4096)
     yield fused("Q4_K", 1, 24576, 4096)
     yield chain("Q4_0", 1, 4096, 4096, 8)
-    for qtype in TUNED:
-        yield row(qtype, 16, 28672, 4096, micros(60) if qtype == "Q8_0" else None)
-    for tokens in (64, 128, 256, 1024):
-        yield row("Q4_K", tokens, 28672, 4096)
-    for qtype in QTYPES:
-        yield row(qtype, 4096, 28672, 4096, faster_than("XLA bfloat16", 1 / 1.15))
+    yield fused("Q4_K", 16, 24576, 4096)
 
 
 def cpu_rows() -> Iterator[Row]:

@@ -24,7 +24,7 @@ from flax import nnx
 
 import jaxkernels as jk
 from bench import plain_decoder, timing
-from bench.harness import Peers, Result, SelfTimedRow, Target, faster_than, micros, size_of
+from bench.harness import Peers, Result, SelfTimedRow, Target, faster_than, micros, on_h100, size_of
 from jaxkernels import models
 from jaxkernels.nnx import Linear, QuantizedWeight
 
@@ -322,7 +322,7 @@ def prepare(
 def _row(model: str, config: models.Config, *case: Any, target: Target | None) -> SelfTimedRow:
     qtype, phase, batch, context = case
     name = f"{model} {qtype} {phase} {batch}×{context}"
-    gigabytes = 30 if config is QWEN3_8B else 10
+    gigabytes = 30 + batch // 2 if config is QWEN3_8B else 10
     return SelfTimedRow(name, functools.partial(prepare, name, config, *case), target, gigabytes)
 
 
@@ -334,7 +334,9 @@ def rows() -> Iterator[SelfTimedRow]:
             ("Qwen3-0.6B", QWEN3_06B, "bf16", 1, 10240, None),
             ("Qwen3-8B", QWEN3_8B, "bf16", 1, 1024, micros(5700)),
             ("Qwen3-8B", QWEN3_8B, "Q8_0", 1, 1024, micros(3600)),
-            ("Qwen3-8B", QWEN3_8B, "Q4_K", 1, 1024, micros(2600)),
+            ("Qwen3-8B", QWEN3_8B, "Q4_K", 1, 1024, on_h100(2000)),
+            ("Qwen3-8B", QWEN3_8B, "Q4_K", 4, 1024, on_h100(2500)),
+            ("Qwen3-8B", QWEN3_8B, "Q4_K", 64, 1024, on_h100(7000)),
         ):
             yield _row(model, config, qtype, "decode", batch, context, target=target)
         return

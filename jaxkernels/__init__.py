@@ -10,6 +10,9 @@ from jaxkernels.ops.attention.attention import attention
 from jaxkernels.ops.attention.dot_product_attention import dot_product_attention
 from jaxkernels.ops.attention.paged_attention import paged_attention
 from jaxkernels.ops.attention.write_kv import write_kv
+from jaxkernels.ops.experts.experts import experts
+from jaxkernels.ops.experts.ragged_dot import ragged_dot
+from jaxkernels.ops.experts.route import route
 from jaxkernels.ops.linear.dequantize import dequantize
 from jaxkernels.ops.linear.embedding import embedding
 from jaxkernels.ops.linear.int8 import default_allow_int8
@@ -41,6 +44,7 @@ __all__ = [
     "dots_saveable",
     "dsv4",
     "embedding",
+    "experts",
     "export_checks",
     "fuse",
     "geglu",
@@ -50,11 +54,13 @@ __all__ = [
     "paged_attention",
     "qk_norm_rope",
     "quantize",
+    "ragged_dot",
     "rms_norm",
     "rope",
     "rope_qkv",
     "rope_qkv_to_cache",
     "rope_table",
+    "route",
     "sample",
     "softmax",
     "swiglu",

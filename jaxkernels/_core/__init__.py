@@ -5,6 +5,7 @@ from jaxkernels._core.backends import CONSTANTS
 from jaxkernels._core.checks import Checker, public
 from jaxkernels._core.description import Backward
 from jaxkernels._core.integers import renumber_labels, saturate_indices
+from jaxkernels._core.lowering import call_handler
 from jaxkernels._core.op import Op
 from jaxkernels._core.signature import Implementation, Shaped, like
 
@@ -15,6 +16,7 @@ __all__ = [
     "Implementation",
     "Op",
     "Shaped",
+    "call_handler",
     "like",
     "public",
     "renumber_labels",

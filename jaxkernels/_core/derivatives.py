@@ -6,7 +6,7 @@ derivatives included, differentiates a reference.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -69,18 +69,23 @@ def jvp(
     op, backward = call.op, call.op.backward
     if op.no_derivative:
         _refuse(call=call)
-    results = op.primitive.bind(*primals, call=call)
+    kept, names = backward.kept if backward else (), list(call.results(primals))
+    options = dict(call.options) | {f"keeps_{name}": True for name in kept}
+    keeping = replace(call, options=tuple(options.items()))
+    made = dict(
+        zip(keeping.results(primals), op.primitive.bind(*primals, call=keeping), strict=True)
+    )
+    results = [made[name] for name in names]
     totals: list[Any] = [_zero_tangent(result) for result in results]
-    smooth = [i for i, result in enumerate(results) if _has_derivative(result.dtype)]
+    smooth = [i for i, n in enumerate(names) if _has_derivative(made[n].dtype) and n not in kept]
 
     live = {n: t for n, t in zip(call.operands, tangents, strict=True) if not _is_zero(t)}
     covered = {n: t for n, t in live.items() if backward and n in backward.gradients}
     if backward and covered:
-        names = list(call.results(primals))
         arguments = call.arguments(primals)
         unneeded = backward.unneeded(**arguments) if backward.unneeded else ()
-        outcomes = [f"{name}_after" if name in call.operands else name for name in names]
-        values = zip([*call.operands, *outcomes], [*primals, *results], strict=True)
+        outcomes = [f"{name}_after" if name in call.operands else name for name in made]
+        values = zip([*call.operands, *outcomes], [*primals, *made.values()], strict=True)
         saved = {n: v for n, v in values if n in backward.op.operands and n not in unneeded}
         outputs = tuple((names[i], totals[i].aval) for i in smooth)
         inputs = tuple((name, jax.typeof(arguments[name]).sharding.spec) for name in covered)

@@ -29,6 +29,9 @@ class Backward:
     optional: tuple[str, ...] = ()
     # Given the forward call's arguments, the names that this call need not save.
     unneeded: Callable[..., Sequence[str]] | None = None
+    # Results that are only for `op`, and have no derivative. The forward op may give each when its
+    # option `keeps_<name>` is true, which differentiation sees to.
+    kept: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)

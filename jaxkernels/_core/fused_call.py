@@ -181,7 +181,7 @@ class _Joiner:
         # JAX wraps array attributes, to make them hashable.
         options = {name: getattr(v, "val", v) for name, v in equation.params["attributes"]}
         in_place = {result: operand for operand, result in equation.params["input_output_aliases"]}
-        read_early = OPS[options["op"]].read_early
+        read_early = OPS[options["op"]].read_early if options["op"] in OPS else ()
         for i, name in enumerate(options["operands"].split()):
             # These must be complete before the call, where XLA can also copy one that others read.
             if name in read_early or i in in_place.values():

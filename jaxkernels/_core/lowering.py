@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -25,23 +25,41 @@ def _attribute(value: Any) -> Any:
     return {bool: np.bool_, int: np.int64, float: np.float32, str: str}[type(value)](value)
 
 
+def _call(
+    op: str, operands: Mapping[str, Any], results: Mapping[str, Any], options: Mapping[str, Any]
+) -> dict[str, Any]:
+    ins, outs, given = (
+        {name: value for name, value in named.items() if value is not None}
+        for named in (operands, results, options)
+    )
+    kernel = jax.ffi.ffi_call(
+        TARGET_PREFIX + op,
+        [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in outs.values()],
+        input_output_aliases={list(ins).index(n): i for i, n in enumerate(outs) if n in ins},
+    )
+    attributes = {name: _attribute(value) for name, value in given.items()}
+    names = {"op": op, "operands": " ".join(ins), "results": " ".join(outs)}
+    return dict(zip(outs, kernel(*ins.values(), **attributes, **names), strict=True))
+
+
+def call_handler(
+    op: str, operands: Mapping[str, Any], results: Mapping[str, Any], **options: Any
+) -> dict[str, Any]:
+    """For an op's `lower`: runs a kernel that has no primitive of its own.
+
+    `results` has shapes, and gets arrays. Whatever is None is left out.
+    """
+    return _call(op, operands, results, options)
+
+
 def call_kernel(call: Invocation, backend: str, *arrays: Any) -> list[Any]:
     op, results = call.op, call.results(arrays)
     if all(0 in result.shape for result in results.values()):
         return [jnp.zeros(result.shape, result.dtype) for result in results.values()]
     scratch = op.scratch(backend, **call.arguments(arrays)) if op.scratch else {}
-    outputs = results | {
-        name: jax.ShapeDtypeStruct(shape.shape, shape.dtype)
-        for name, shape in scratch.items()
-        if shape is not None
-    }
-    aliases = {call.operands.index(n): i for i, n in enumerate(results) if n in call.operands}
-    kernel = jax.ffi.ffi_call(
-        TARGET_PREFIX + op.name, list(outputs.values()), input_output_aliases=aliases
-    )
-    options = {name: _attribute(value) for name, value in call.options if value is not None}
-    names = {"op": op.name, "operands": " ".join(call.operands), "results": " ".join(outputs)}
-    return list(kernel(*arrays, **options, **names))[: len(results)]
+    named = dict(zip(call.operands, arrays, strict=True))
+    outputs = _call(op.name, named, {**results, **scratch}, dict(call.options))
+    return [outputs[name] for name in results]
 
 
 def _native(call: Invocation, platform: str) -> Callable[..., list[Any]]:

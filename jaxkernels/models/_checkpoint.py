@@ -19,6 +19,7 @@ from jaxkernels.models._formats.settings import Settings
 from jaxkernels.models._formats.source import Source, is_gguf
 from jaxkernels.models._formats.tensor import Tensor
 from jaxkernels.nnx import QuantizedWeight
+from jaxkernels.nnx._experts import Stack
 
 
 class Parameter(NamedTuple):
@@ -39,7 +40,7 @@ def parameters(model: nnx.Module) -> Iterator[Parameter]:
         for name, variable in vars(module).items():
             if not isinstance(variable, nnx.Param | QuantizedWeight):
                 continue
-            axis = 0
+            axis = int(isinstance(module, Stack))
             if path and path[-1] in packings:
                 parts, shards = packings[path[-1]], getattr(module, "shards", 1)
             else:
@@ -142,6 +143,7 @@ def _open_transformers(source: Source, max_positions: int | None) -> Checkpoint:
 
     tensors = transformers.read_tensors(source, settings.get("transformers_weights", str, None))
     fp8.join_scales(tensors, fp8_block, source)
+    family.arrange(tensors, source)
     config = dataclasses.replace(
         config,
         family=family.name,

@@ -6,6 +6,7 @@ from typing import Any
 # Limits on what a model's files may ask for, which the manual states.
 MAX_LAYERS = 1024
 MAX_HEADS = MAX_HEAD_DIM = 1024
+MAX_EXPERTS = 4096
 MAX_WIDTH = 2**20
 MAX_VOCAB_SIZE = MAX_POSITIONS = 2**22
 

@@ -1,5 +1,6 @@
 """The model, built from its family's description of each layer."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -14,12 +15,13 @@ from jaxkernels import blocks
 from jaxkernels._core import Checker, Implementation, saturate_indices
 from jaxkernels._flax import as_labels, default_positions
 from jaxkernels.blocks._head import logits_of
-from jaxkernels.blocks._stream import branch_off
+from jaxkernels.blocks._stream import AnyNorm, Norm, branch_off
 from jaxkernels.models._config import Config
 from jaxkernels.models._families import blueprint_of
 from jaxkernels.models._families.family import Blueprint, Layer
-from jaxkernels.nnx import DecoderBlock, Linear, RMSNorm, RopeTable, RotaryEmbedding
+from jaxkernels.nnx import DecoderBlock, Experts, Linear, RMSNorm, RopeTable, RotaryEmbedding
 from jaxkernels.nnx._decoder import Remat
+from jaxkernels.nnx._experts import RouterLoad, balance_loss
 from jaxkernels.nnx._fsdp import gather_in_place, gathered
 from jaxkernels.nnx._layers import as_norm, as_projection, sharded_param
 from jaxkernels.reference.precision import widen
@@ -37,7 +39,7 @@ class Decoder(nnx.Module):
 
     rope: RotaryEmbedding
     # A model that was pickled without these has their defaults.
-    embedding_scale = 1.0
+    embedding_scale = logit_scale = 1.0
     logit_softcap: float | None = None
     layer_ropes: tuple[str, ...] | None = None  # the name of each layer's table, if they differ
     fsdp_axis: str | None = None  # `load` sets it
@@ -57,6 +59,7 @@ class Decoder(nnx.Module):
         blueprint = blueprint_of(config)
         self.config = config
         self.embedding_scale = blueprint.embedding_scale
+        self.logit_scale = blueprint.logit_scale
         self.logit_softcap = blueprint.logit_softcap
         self.dtype = jnp.dtype(param_dtype if dtype is None else dtype)
         self.shard_axis = shard_axis
@@ -73,12 +76,21 @@ class Decoder(nnx.Module):
         set_ropes(self, blueprint)
         self.layers = nnx.List(
             decoder_block(
-                config, layer, remat=remat, shards=shards, shard_axis=shard_axis, **common
+                config,
+                blueprint,
+                layer,
+                remat=remat,
+                shards=shards,
+                shard_axis=shard_axis,
+                **common,
             )
             for layer in blueprint.layers
         )
         self.norm = RMSNorm(
-            config.features, epsilon=config.eps, weight_offset=blueprint.norm_offset, **common
+            config.features,
+            epsilon=blueprint.eps or config.eps,
+            weight_offset=blueprint.norm_offset,
+            **common,
         )
         self.head: Linear | None = nnx.data(None)
         if not config.tied_embeddings:
@@ -113,8 +125,7 @@ class Decoder(nnx.Module):
     ) -> jax.Array:
         """`[B, T, W]`: what the output head takes, after the last norm."""
         stream = self._dense_pass(tokens, positions, as_labels(segment_ids))
-        branch = branch_off(stream, as_norm(self.norm, stream.base))
-        return branch.x if branch.norm is None else branch.norm(branch.x).astype(self.dtype)
+        return self._normed(stream, as_norm(self.norm, stream.base))
 
     def logprobs(
         self,
@@ -146,11 +157,17 @@ class Decoder(nnx.Module):
         segment_ids: jax.Array | None = None,
         *,
         mask: ArrayLike | None = None,
+        balance: float = 0.0,
     ) -> jax.Array:
         """The mean of `−logprobs`, over the tokens at which `mask`, `[B, T]`, is not 0.
 
-        The first token of a row or a segment has no part in it.
+        The first token of a row or a segment has no part in it. For a model with experts, `balance`
+        times their `balance_loss` is added. That pools all layers and all tokens, masked or not.
         """
+        if Checker("loss").number("balance", balance, minimum=0):
+            model, layers = self._noting_loads()
+            loss = model.loss(tokens, positions, segment_ids, mask=mask)
+            return loss + balance * balance_loss([layer.load.get_value() for layer in layers])
         x, weight, targets = self._next_token_problem(tokens, positions, segment_ids)
         if mask is not None:
             check = Checker("loss")
@@ -171,6 +188,31 @@ class Decoder(nnx.Module):
         last = None if pages.query_starts is None else pages.query_starts[1:] - 1
         return self._logits(self._layers(tokens, positions, pages=pages), last, jnp.float32)
 
+    def _noting_loads(self) -> tuple["Decoder", list[Any]]:
+        """A model with the same variables, and its layers of experts, which note their loads."""
+        model = nnx.clone(self, variables=False)
+        layers = [module for _, module in nnx.iter_modules(model) if isinstance(module, Experts)]
+        if not layers:
+            raise ValueError("loss: balance must be 0 for a model with no experts")
+        for layer in layers:
+            layer.load = nnx.data(RouterLoad(jnp.zeros((2, layer.num_experts))))
+        return model, layers
+
+    def _normed(self, stream: blocks.Stream, norm: AnyNorm) -> jax.Array:
+        branch = branch_off(stream, norm)
+        return branch.x if branch.norm is None else branch.norm(branch.x).astype(self.dtype)
+
+    def _last_norm(self, stream: blocks.Stream) -> AnyNorm:
+        """With the logits' scale in it, which then costs no pass over them."""
+        norm, scale = as_norm(self.norm, stream.base), self.logit_scale
+        if scale == 1:
+            return norm
+        if not isinstance(norm, Norm) or norm.weight is None:
+            return lambda x: norm(x) * scale
+        return dataclasses.replace(
+            norm, weight=norm.weight * scale, weight_offset=norm.weight_offset * scale
+        )
+
     def _next_token_problem(self, tokens: Any, positions: Any, segment_ids: Any) -> tuple[Any, ...]:
         """The hidden states, the head's weight, and the id that each state should predict."""
         head = self._head()
@@ -181,7 +223,8 @@ class Decoder(nnx.Module):
                 "Decoder: logprobs and loss need a head that is one weight, with no bias or "
                 "adapter; with another, take log_softmax of the model's logits"
             )
-        x, segment_ids = self.hidden(tokens, positions, segment_ids), as_labels(segment_ids)
+        stream = self._dense_pass(tokens, positions, segment_ids := as_labels(segment_ids))
+        x = self._normed(stream, self._last_norm(stream))
         tokens = Checker("Decoder").indices("tokens", jnp.asarray(saturate_indices(tokens)))
         is_predicted = jnp.arange(tokens.shape[-1]) > 0
         if segment_ids is not None:
@@ -225,7 +268,7 @@ class Decoder(nnx.Module):
         return stream
 
     def _logits(self, stream: blocks.Stream, index: jax.Array | None, dtype: Dtype) -> jax.Array:
-        norm = as_norm(self.norm, stream.base)
+        norm = self._last_norm(stream)
         logits = logits_of(stream, norm, self._head(), index, dtype, self.implementation)
         if self.logit_softcap is not None:
             logits = self.logit_softcap * jnp.tanh(widen(logits) / self.logit_softcap)
@@ -247,15 +290,18 @@ def _previous(values: jax.Array) -> jax.Array:
     return jnp.concatenate([values[..., -1:], values[..., :-1]], -1)
 
 
-def decoder_block(config: Config, layer: Layer, **options: Any) -> DecoderBlock:
-    described = {name: value for name, value in vars(layer).items() if name != "rope"}
+def decoder_block(
+    config: Config, blueprint: Blueprint, layer: Layer, **options: Any
+) -> DecoderBlock:
+    described = {k: v for k, v in vars(layer).items() if k not in ("rope", "hidden_features")}
+    described["experts"] = layer.experts and dict(layer.experts)
     return DecoderBlock(
         config.features,
-        config.hidden_features,
+        layer.hidden_features or config.hidden_features,
         config.num_heads,
         config.num_kv_heads,
         config.head_dim,
-        epsilon=config.eps,
+        epsilon=blueprint.eps or config.eps,
         qk_norm=config.qk_norm,
         qkv_bias=config.qkv_bias,
         out_bias=config.out_bias,

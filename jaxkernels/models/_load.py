@@ -45,6 +45,8 @@ def load(
 ) -> Decoder:
     """Load a Llama, Mistral, Phi-3, Qwen2, Qwen3 or Gemma 3 model, or a vision model's text part.
 
+    Of those with experts, it takes Qwen3-MoE, Granite-MoE and gpt-oss.
+
     Args:
       source: a hub id or a folder of safetensors; or a GGUF file, local or `owner/name/file.gguf`.
       dtype: of the activations and the dense weights. By default each weight keeps its own, and
@@ -140,15 +142,19 @@ def _tensor_axis(mesh: Mesh | None, given: Any, fsdp_axis: str | None, config: C
 def _skeleton(config: Config, **options: Any) -> Decoder:
     """The model with shapes in place of its weights, and with no RoPE table of any size yet."""
 
+    blueprint = blueprint_of(config)
+
     # Tracing every layer would take a second, so equal ones are traced once.
     @functools.cache
     def traced(layer: Layer) -> Any:
-        return jax.eval_shape(lambda: decoder_block(config, layer, rngs=nnx.Rngs(0), **options))
+        return jax.eval_shape(
+            lambda: decoder_block(config, blueprint, layer, rngs=nnx.Rngs(0), **options)
+        )
 
     empty = dataclasses.replace(config, max_positions=1, num_layers=0, windows=None)
     with nnx.use_eager_sharding(False):
         model = jax.eval_shape(lambda: Decoder(empty, rngs=nnx.Rngs(0), **options))
-        layers = [traced(layer) for layer in blueprint_of(config).layers]
+        layers = [traced(layer) for layer in blueprint.layers]
     model.layers = nnx.List(jax.tree.map(lambda shape: shape, layer) for layer in layers)  # copies
     model.config = config
     return model
@@ -171,6 +177,11 @@ class _Loader:
 
         # A narrower type costs most in the logits.
         quantize = self.quantize if path[0] == "layers" else self.quantize and "Q8_0"
+        if "router" in path:
+            quantize = None
+        if parameter.axis and len({tensor.qtype for tensor in tensors}) > 1:
+            names = " and ".join(f"{t.name} ({t.qtype or 'dense'})" for t in tensors)
+            raise ValueError(f"load: the experts' {names} must have the same type")
         # Neighbours of one type are packed into one weight; other types stay apart.
         runs = []
         for qtype, neighbours in itertools.groupby(tensors, lambda tensor: tensor.qtype):
@@ -217,7 +228,9 @@ class _Loader:
         arrays = []
         for tensor in tensors:
             array = tensor.read()
-            if not tensor.qtype and (self.dtype is not None or tensor.dtype is None):
+            # GGUF widens routers to float32, which would keep them off the matrix units.
+            is_cast = self.dtype is not None or tensor.dtype is None or "router" in parameter.path
+            if is_cast and not tensor.qtype:
                 array = array.astype(self.dtype or self.activations, copy=False)
             arrays.append(array)
         if stored_as == 1 and parameter.shards > 1:  # It is stored packed, but not by shard.

@@ -6,6 +6,7 @@ _require("jaxkernels.nnx", "flax", "flax.nnx")
 
 from jaxkernels.nnx._attention import Attention  # noqa: E402
 from jaxkernels.nnx._decoder import DecoderBlock  # noqa: E402
+from jaxkernels.nnx._experts import Experts  # noqa: E402
 from jaxkernels.nnx._feed_forward import FeedForward  # noqa: E402
 from jaxkernels.nnx._layers import Linear, RMSNorm, RotaryEmbedding  # noqa: E402
 from jaxkernels.nnx._variables import PagedCache, QuantizedWeight, RopeTable  # noqa: E402
@@ -13,6 +14,7 @@ from jaxkernels.nnx._variables import PagedCache, QuantizedWeight, RopeTable  # 
 __all__ = [
     "Attention",
     "DecoderBlock",
+    "Experts",
     "FeedForward",
     "Linear",
     "PagedCache",

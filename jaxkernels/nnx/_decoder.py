@@ -1,7 +1,7 @@
 """A decoder's layer: two sublayers, each on a branch of the residual stream."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jaxkernels._core import Checker, Implementation, saturate_indices
 from jaxkernels._flax import as_labels
 from jaxkernels.blocks._stream import Branch, as_stream, branch_off, same_kind
 from jaxkernels.nnx._attention import Attention  # Pickles may name these two in this module.
+from jaxkernels.nnx._experts import Experts
 from jaxkernels.nnx._feed_forward import FeedForward
 from jaxkernels.nnx._fsdp import gather_in_place, without_gathers
 from jaxkernels.nnx._layers import (
@@ -39,6 +40,9 @@ class DecoderBlock(nnx.Module):
     `remat` may also be one of `jax.checkpoint_policies`. `activation` is that of `FeedForward`.
     `post_norms` puts a norm after each of the two, before the addition. `norm_offset` is added to
     the weights of all the block's norms, Q's and K's included.
+
+    With `experts`, the second sublayer is `Experts`, and that mapping has its other arguments,
+    such as `num_experts` and `top_k`.
     """
 
     attention_post_norm: RMSNorm | None = None
@@ -66,6 +70,7 @@ class DecoderBlock(nnx.Module):
         activation: Activation = "swiglu",
         norm_offset: float = 0.0,
         post_norms: bool = False,
+        experts: Mapping[str, Any] | None = None,
         rngs: nnx.Rngs,
         **attention_options: Any,
     ):
@@ -98,9 +103,9 @@ class DecoderBlock(nnx.Module):
             **attention_options,
         )
         self.feed_forward_norm = norm()
-        self.feed_forward = FeedForward(
-            features, hidden_features, use_bias=mlp_bias, activation=activation, **dense
-        )
+        kind: Any = FeedForward if experts is None else Experts
+        options = {"use_bias": mlp_bias, "activation": activation, **dense, **(experts or {})}
+        self.feed_forward = kind(features, hidden_features, **options)
         if post_norms:
             self.attention_post_norm, self.feed_forward_post_norm = norm(), norm()
 
@@ -149,7 +154,7 @@ def _branch(stream: blocks.Stream, norm: Any, post_norm: Any) -> Branch:
 
 def _call(sublayer: Any, branch: Branch, *args: Any, **options: Any) -> blocks.Stream:
     """Our sublayers take the whole branch. Any other is one opaque projection within it."""
-    if keeps_call(sublayer, Attention, FeedForward) and (
+    if keeps_call(sublayer, Attention, FeedForward, Experts) and (
         sublayer.dtype is None or sublayer.dtype == branch.x.dtype
     ):
         return sublayer(branch, *args, **options)

@@ -25,7 +25,7 @@ add_emulator(_emulator64 64 ${kernels})
 # _emulator64 with two mistakes that only 64 lanes reveal. test_emulator.py expects tests to fail.
 add_emulator(_emulator64_mutant 64)
 add_dependencies(_emulator64_mutant _emulator64)
-set(unchanged "$<FILTER:$<TARGET_OBJECTS:_emulator64>,INCLUDE,/xla_ffi/(attention|gpu|ops)/.*\\.cu>")
+set(unchanged "$<FILTER:$<TARGET_OBJECTS:_emulator64>,INCLUDE,/xla_ffi/(attention|gemm|gpu|ops)/.*\\.cu>")
 
 # Compiles one source again, with an edited copy of a header.
 macro(mutate name source header right wrong)

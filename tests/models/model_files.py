@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -164,19 +165,55 @@ def oracle_logits(config, weights, tokens):
 
 def _architecture(config):
     kind = config["model_type"]
-    return {"mistral": "llama", "gemma3_text": "gemma3"}.get(kind, kind)
+    other = {
+        "mistral": "llama",
+        "gemma3_text": "gemma3",
+        "qwen3_moe": "qwen3moe",
+        "gpt_oss": "gpt-oss",
+    }
+    return other.get(kind, kind)
 
 
 def gguf_names(config, weights):
-    architecture = gguf.MODEL_ARCH[_architecture(config).upper()]
+    architecture = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}[_architecture(config)]
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
-    return {name: names.get_name(name, try_suffixes=(".weight", ".bias")) for name in weights}
+    found = {name: names.get_name(name, try_suffixes=(".weight", ".bias")) for name in weights}
+    if config["model_type"] == "gpt_oss":
+        return {k: v.replace("ffn_norm", "post_attention_norm") for k, v in found.items()}
+    return found
+
+
+def as_llama_cpp_stacks(weights):
+    """Experts as llama.cpp's converter leaves them: [E, out, in], with the gates apart."""
+    stacks = {}
+    for name, weight in sorted(weights.items()):
+        layer = re.match(r"(model.layers.\d+.)?", name)[0] + "mlp.experts."
+        kind, is_oss = "bias" if name.endswith("bias") else "weight", "_proj." not in name
+        if found := re.search(r"experts\.\d\.(\w+)", name):
+            stacks.setdefault(f"{layer}{found[1]}.weight", []).append(weight)
+        elif "input_linear" in name:
+            stacks[layer + "gate_proj.weight"], stacks[layer + "up_proj.weight"] = np.split(
+                weight, 2, 1
+            )
+        elif "output_linear" in name:
+            stacks[layer + "down_proj.weight"] = weight
+        elif ".experts." in name and is_oss:
+            weight = weight.swapaxes(1, -1)
+            parts = (
+                {"down": weight}
+                if "down" in name
+                else {"gate": weight[:, ::2], "up": weight[:, 1::2]}
+            )
+            stacks |= {f"{layer}{part}_proj.{kind}": rows for part, rows in parts.items()}
+        else:
+            stacks[name.replace("sinks", "sinks.weight")] = weight
+    return {name: np.array(stack) for name, stack in stacks.items()}
 
 
 def gguf_row_order(config, name, rows):
     """Row `i` of the GGUF tensor is row `order[i]` of transformers'."""
     order, size = np.arange(rows), _head_dim(config)
-    if _architecture(config) == "llama" and ("q_proj" in name or "k_proj" in name):
+    if _architecture(config) in ("llama", "granitemoe") and ("q_proj" in name or "k_proj" in name):
         return order - order % size + order % size // 2 + order % 2 * (size // 2)
     return order
 
@@ -227,7 +264,8 @@ def write_gguf(
     for name, gguf_name in gguf_names(config, weights).items():
         weight, role = weights[name], gguf_name.split(".")[-2]
         kind = types if isinstance(types, str) else types.get(role, "Q8_0")
-        qtype = gguf.GGMLQuantizationType[kind if weight.ndim == 2 else "F32"]
+        is_matrix = weight.ndim > 1 and name.endswith("weight") and role != "ffn_gate_inp"
+        qtype = gguf.GGMLQuantizationType[kind if is_matrix else "F32"]
         order = gguf_row_order(config, name, len(weight))
         offset = config["model_type"] == "gemma3_text" and "norm" in name
         data = _encode(weight[order] + offset, qtype)
@@ -244,7 +282,19 @@ def write_gguf(
 
 def _add_family_settings(writer, config):
     kind, rope = config["model_type"], _rope(config)
-    if kind in ("mistral", "phi3", "gemma3_text"):
+    if "num_experts_per_tok" in config:
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+    if kind in ("qwen3_moe", "gpt_oss"):
+        writer.add_expert_feed_forward_length(
+            config.get("moe_intermediate_size", config["intermediate_size"])
+        )
+    if kind == "granitemoe":
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
+    if kind in ("mistral", "phi3", "gemma3_text", "gpt_oss"):
         writer.add_sliding_window(config["sliding_window"] or 0)
     if kind == "gemma3_text":
         slides = [kind == "sliding_attention" for kind in config["layer_types"]]

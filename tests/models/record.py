@@ -20,6 +20,7 @@ from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
 DATA = Path(__file__).parent / "data"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 VOCAB_SIZE = 320
 
 TEXTS = [
@@ -137,6 +138,39 @@ CONFIGS |= {
         final_logit_softcapping=3.0,
     ),
 }
+MIXTURE = SMALL | dict(hidden_size=32, head_dim=16, num_local_experts=6, num_experts_per_tok=2)
+CONFIGS |= {
+    "qwen3_moe": transformers.Qwen3MoeConfig(
+        **MIXTURE, moe_intermediate_size=32, norm_topk_prob=True
+    ),
+    "qwen3_moe-mixed": transformers.Qwen3MoeConfig(
+        **MIXTURE,
+        moe_intermediate_size=8,
+        mlp_only_layers=[0],
+        use_sliding_window=True,
+        sliding_window=8,
+    ),
+    "granitemoe": transformers.GraniteMoeConfig(
+        **MIXTURE | dict(intermediate_size=32, rms_norm_eps=0.25),
+        embedding_multiplier=3.0,
+        residual_multiplier=0.375,
+        attention_multiplier=0.125,
+        logits_scaling=1.5,
+        tie_word_embeddings=True,
+    ),
+    # Its experts are square, as the real ones are. GGUF has no key for a limit, so it is 7.
+    "gpt_oss": transformers.GptOssConfig(
+        **MIXTURE | dict(intermediate_size=32),
+        sliding_window=8,
+        rope_parameters=dict(
+            rope_type="yarn",
+            rope_theta=1e3,
+            factor=4.0,
+            truncate=False,
+            original_max_position_embeddings=64,
+        ),
+    ),
+}
 # Other settings for the same weights, and how many tokens to give each.
 VARIANTS = [
     ("mistral", {"sliding_window": None}, 20),
@@ -146,6 +180,7 @@ VARIANTS = [
     ("phi3", {"rope_parameters": None, "rope_theta": 25e4, "sliding_window": None}, 20),
     ("gemma3", {"query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0}, 20),
     ("gemma3", {"layer_types": None, "rope_parameters": None}, 20),
+    ("gpt_oss", {"swiglu_limit": 0.5, "layer_types": None, "rope_parameters": None}, 20),
 ]
 
 ADAPTERS = {
@@ -340,6 +375,39 @@ def record_adapters():
         np.save(folder / "logits.npy", model.eval()(torch.arange(20)[None]).logits[0, -2:].numpy())
 
 
+def record_gradients():
+    """Of the loss with a balance term, in the layout of the model's own file."""
+    folder = DATA / "granitemoe"
+    model, tokens = (
+        load(folder),
+        torch.tensor(json.loads((folder / "recorded.json").read_text())["tokens"]),
+    )
+    model.router_aux_loss_coef = 0.5
+    with torch.enable_grad():
+        result = model(tokens, labels=tokens, output_router_logits=True)
+        result.loss.backward()
+    for weight in model.parameters():
+        weight.copy_(weight.grad)
+    shutil.rmtree(folder := DATA / "granitemoe-gradients", ignore_errors=True)
+    model.save_pretrained(folder)
+    (folder / "loss.json").write_text(
+        json.dumps([result.loss.item(), result.aux_loss.item()]) + "\n"
+    )
+
+
+def record_granite():
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
+    system = {"role": "system", "content": "Be brief."}  # The template's own has today's date.
+    messages = [system, {"role": "user", "content": "Explain why the sky is blue."}]
+    prompts, model = [tokenizer.encode(TEXTS[0]), chat(tokenizer, messages)], load(GRANITE)
+    recorded = {
+        "messages": messages,
+        "prompts": prompts,
+        "greedy": [greedy(model, p, 24) for p in prompts],
+    }
+    (DATA / "granite.json").write_text(json.dumps(recorded) + "\n")
+
+
 def record_smollm2():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     question = [{"role": "user", "content": "Explain why the sky is blue."}]
@@ -356,6 +424,8 @@ if __name__ == "__main__":
         record_variants()
         record_vision()
         record_adapters()
+        record_gradients()
         if not sys.argv[1:]:
             record_scalings()
             record_smollm2()
+            record_granite()

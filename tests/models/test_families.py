@@ -29,7 +29,8 @@ from tests.support.fusion import custom_calls, pretend_built
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
-NAMES = ["llama", "mistral", "phi3", "qwen2", "qwen3", "gemma3"]
+MIXTURES = ["qwen3_moe", "granitemoe", "gpt_oss"]
+NAMES = ["llama", "mistral", "phi3", "qwen2", "qwen3", "gemma3", *MIXTURES]
 forward = jax.jit(lambda model, tokens: model(tokens))
 
 
@@ -45,7 +46,7 @@ def test_every_family_is_recorded():
     assert {tiny(name).config.family for name in NAMES} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("name", [*NAMES, "llama-biased"])
+@pytest.mark.parametrize("name", [*NAMES, "llama-biased", "qwen3_moe-mixed"])
 def test_safetensors(name):
     assert_equals_transformers(tiny(name), name)
 
@@ -102,7 +103,7 @@ def test_the_text_part_of_a_vision_checkpoint(name, layout, tmp_path):
     np.testing.assert_allclose(forward(model, expected["tokens"]), expected["logits"], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["phi3", "gemma3"])
+@pytest.mark.parametrize("name", ["phi3", "gemma3", "gpt_oss"])
 def test_two_devices_equal_one(name):
     mesh = jax.make_mesh((2,), ("model",), devices=jax.devices("cpu")[:2])
     model, expected = models.load(DATA / name, dtype="float32", mesh=mesh), recorded(name)
@@ -127,6 +128,8 @@ def test_a_decode_step_is_one_fused_call_on_cuda(name, batch):
         lowered = Programs(model, batch).decode(1).lower(lowering_platforms=("cuda",))
     (call,) = custom_calls(lowered.as_text())
     a_layer = 8 if name == "gemma3" else 6  # It has two more norms.
+    if name in MIXTURES:  # A norm, the router's two kernels, any sort, and the sum.
+        a_layer += 4 + (batch > 1)
     assert len(call) == a_layer * config.num_layers + 2
 
 

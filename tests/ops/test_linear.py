@@ -24,6 +24,7 @@ from tests.support.quantized import (
     every_qtype,
     gguf_values,
     random_blocks,
+    random_fp8,
     random_tensor,
     random_weight,
 )
@@ -182,6 +183,31 @@ def test_fused_quantised(qtype, width, fusion, rng):
     weight, values = random_weight(rng, qtype, (150, width))
     called = check_fused(rng, weight, values, 1, "bfloat16", fusion, "float32")
     assert called == {"linear_fused": 1}
+
+
+@every_fusion
+@pytest.mark.parametrize(
+    ("qtype", "tokens", "rows", "width"),
+    [("Q4_K", 4, 150, 4352), ("FP8", 1, 74, 384), ("Q8_0", 32, 3010, 96), ("MXFP4", 70, 1040, 160)],
+)
+def test_a_quantised_batch_is_fused(qtype, tokens, rows, width, fusion, rng):
+    shape = (rows, width)
+    weight, values = random_fp8(rng, shape) if qtype == "FP8" else random_weight(rng, qtype, shape)
+    called = check_fused(
+        rng, weight, values, tokens, "bfloat16", fusion, "f" if tokens < 9 else None
+    )
+    assert called == {"linear_fused": 1} | ({"rms_norm": 1} if tokens > 32 else {})
+
+
+@every_qtype
+@pytest.mark.parametrize(("tokens", "rows"), [(50, 1000), (60, 16000), (120, 16008), (1000, 4104)])
+def test_each_size_of_a_gpu_s_tiles(qtype, tokens, rows, rng):
+    if jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+    width = 1280 if FORMATS[qtype].block_size == 256 else 1184
+    weight, values = random_weight(rng, qtype, (rows, width))
+    x = normal(rng, (tokens, width), "bfloat16")
+    assert_batch_close(jk.linear(x, weight), f64(x) @ values.T, x.dtype)
 
 
 @every_dtype

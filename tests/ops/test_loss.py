@@ -47,8 +47,8 @@ def draw(rng, tokens, vocabulary, width, dtype="float32"):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """For shapes that no other test has, since JAX would reuse their programs."""
-    monkeypatch.setattr(chunked_logits, "_CPU_LOGITS", 5000)
-    monkeypatch.setattr(chunked_logits, "_GPU_LOGITS", 5000)
+    for limit in ("_CPU_LOGITS", "_GPU_LOGITS", "_FUSED_LOGITS"):
+        monkeypatch.setattr(chunked_logits, limit, 5000)
 
 
 @every_dtype
@@ -93,6 +93,37 @@ def test_cross_entropy_and_its_gradients_equal_optax(dtype, rng, small_chunks):
         expected = jax.jit(jax.value_and_grad(theirs, (0, 1, 2)))(*map(f64, args))
     assert_close([value, jax.jit(ours)(*args)], [f64(expected[0])] * 2, TOLERANCE["float32"])
     assert_close(gradients, map(f64, expected[1]), 3 * TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "width", "softcap", "transposed", "coldest"),
+    [
+        (1000, 72, None, False, 0.5),
+        (264, 128, 2.5, True, 0.5),
+        (301, 33, None, True, 0.5),
+        (520, 64, None, False, 0.03),  # Some targets are hundreds below their row's best.
+    ],
+)
+def test_bfloat16_logits_that_stay_on_chip(vocabulary, width, softcap, transposed, coldest, rng):
+    x, weight, targets = draw(rng, 150, vocabulary, width, "bfloat16")
+    temperature, cotangents = (
+        rng.uniform(coldest, 4 * coldest, 150).astype("f"),
+        normal(rng, (2, 150)),
+    )
+    cotangents[1, :20], cotangents[:, 20:30] = cotangents[0, :20], 0  # The softmax's part cancels.
+
+    def function(x, weight):
+        options = dict(softcap=softcap, temperature=temperature, transposed=transposed)
+        weight = weight.T if transposed else weight
+        *results, entropy = jk.linear_logprobs(
+            x, weight, targets, **options, return_lse=True, return_entropy=True
+        )
+        return (jnp.stack(results) * cotangents).sum(), (*results, entropy)
+
+    gradients, results = jax.jit(jax.grad(function, (0, 1), has_aux=True))(x, weight)
+    expected = oracle(x, weight, targets, temperature, softcap, (*cotangents, 0))
+    assert_close(results, expected[0], TOLERANCE["float32"])
+    assert_close(gradients, expected[1][:2], TOLERANCE["bfloat16"])
 
 
 def test_the_gradients_of_float16_do_not_underflow(rng):
@@ -159,9 +190,10 @@ def lowered_for_cuda(function, tokens, width=1024):
 
 
 def test_the_gradient_takes_three_products_and_a_gpu_holds_under_a_gigabyte_of_logits():
-    text = lowered_for_cuda(jax.value_and_grad(jk.linear_cross_entropy, (0, 1)), 16384)
-    assert text.count("dot_general") == 3
-    assert 6 * 151936 * max(map(int, re.findall(r"tensor<(\d+)x(?:1x)?151936x", text))) < 1e9
+    text = lowered_for_cuda(jax.value_and_grad(jk.linear_cross_entropy, (0, 1)), 16384, 64)
+    assert text.count("dot_general") + text.count("@jaxkernels_head_logprobs") == 3
+    chunks = re.findall(r"tensor<(\d+)x(?:1x)?151936x\D+(\d+)>", text)
+    assert sum(int(tokens) * 151936 * int(bits) / 8 for tokens, bits in set(chunks)) < 1e9
 
 
 @pytest.mark.parametrize("function", [jk.linear_logprobs, jk.linear_cross_entropy])

@@ -425,10 +425,56 @@ def linear_fused(d):
     return function, (d.floats(tokens, width), weight, d.maybe(norm), d.maybe(residual))
 
 
+def route(d):
+    groups, size = d.one_of(4, 1, 2, 33), d.one_of(*SIZES[:12])
+    kept, experts = d.one_of(max(groups // 2, 1), groups), groups * size
+    options = {
+        "num_groups": groups,
+        "top_groups": kept,
+        "top_k": min(d.one_of(3, 1, 8, 40), kept * size),
+    }
+    options |= {"score": d.one_of("sigmoid", "softmax"), "renormalize": not d.flag(), "scale": 2.5}
+
+    def function(logits, bias, implementation):
+        return jk.route(logits, choice_bias=bias, **options, implementation=implementation)[0]
+
+    # In float32, where no two are so near that rounding decides between them.
+    return function, (normal(d.rng, (*d.tokens(), experts)), d.maybe(normal(d.rng, experts) / 64))
+
+
+def experts(d):
+    tokens, count, choices = d.tokens(), d.one_of(3, 1, 9, 40), d.one_of(2, 1, 9)
+    shards, activation = d.one_of(1, 2), d.one_of(jk.SwiGLU(9.0, 1.702, 1.0), "swiglu", "geglu")
+    width, features = d.one_of(*SIZES[:18]), shards * d.one_of(*SIZES[:18])
+    small = np.asarray(0.125, jnp.dtype(d.dtype))
+    stacks = d.floats(count, 2 * features, width) * small, d.floats(count, width, features) * small
+    routing = d.indices(count + 1, *tokens, choices) - 1, d.weight(*tokens, choices)
+    extras = d.weight(count, 2 * features), d.weight(count, width), d.floats(*tokens, width)
+
+    def function(*args, implementation):
+        options = dict(zip(("gate_up_bias", "down_bias", "residual"), args[5:], strict=True))
+        return jk.experts(
+            *args[:5],
+            **options,
+            activation=activation,
+            shards=shards,
+            implementation=implementation,
+        )
+
+    return function, (d.floats(*tokens, width), *stacks, *routing, *map(d.maybe, extras))
+
+
+def ragged_dot(d):
+    rows, inputs, outputs = (d.one_of(*SIZES) for _ in range(3))
+    sizes = np.diff(np.sort(d.indices(rows + 1, d.one_of(3, 1, 70))), prepend=0).astype(np.int32)
+    return jk.ragged_dot, (d.floats(rows, inputs), d.floats(len(sizes), inputs, outputs), sizes)
+
+
 # Those whose gradients are checked too, and all.
 SMOOTH = [rms_norm, add_rms_norm, swiglu, softmax, rope, apply_rotary, qk_norm_rope, rope_qkv]
 SMOOTH += [geglu, attention, dot_product_attention, dsv4_q_norm_rope, linear, linear_quantised]
 SMOOTH += [linear_transposed, linear_fp8, linear_logprobs, linear_cross_entropy]
+SMOOTH += [route, experts, ragged_dot]
 QUANTISED = [linear_quantised, linear_fp8]
 DRAWS = [*SMOOTH, argmax, sample, rope_qkv_to_cache, write_kv, paged_attention, dsv4_indexer_q]
 DRAWS += [dsv4_k_norm_rope_store, dsv4_read_cache, dsv4_sparse_attention]

@@ -25,12 +25,16 @@ template <typename F>
 struct RunHeader {
   uint32_t shared, factors;
 
+  JK_DEVICE static const uint8_t* Find(const QuantizedMatrix& matrix, uint32_t row, uint32_t run) {
+    const int shift = F::kHeader == Header::kFloat ? matrix.scale_shift : 0;
+    return Locate<F::kHeaderBytes>(matrix.scales, row,
+                                   static_cast<uint32_t>(matrix.runs) / F::kBlockRuns >> shift,
+                                   run / F::kBlockRuns >> shift);
+  }
+
   JK_DEVICE void Read(const QuantizedMatrix& matrix, uint32_t row, uint32_t run) {
     constexpr int kBytes = F::kFactorBytes * F::kRunGroups;
-    const int shift = F::kHeader == Header::kFloat ? matrix.scale_shift : 0;
-    const uint8_t* header = Locate<F::kHeaderBytes>(
-        matrix.scales, row, static_cast<uint32_t>(matrix.runs) / F::kBlockRuns >> shift,
-        run / F::kBlockRuns >> shift);
+    const uint8_t* header = Find(matrix, row, run);
     shared = LoadPacked<F::kSharedBytes>(header).words[0], factors = 0;
     if constexpr (F::kHasFactors) {
       factors =

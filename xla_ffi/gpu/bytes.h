@@ -39,6 +39,21 @@ JK_DEVICE int DotBytes(uint32_t a, uint32_t b, int sum) {
 #endif
 }
 
+inline constexpr uint32_t kNegativeZeros = 0x80008000;  // Adding them changes nothing.
+
+// a b + c, for words of two bfloat16.
+JK_DEVICE uint32_t MultiplyAddPairs(uint32_t a, uint32_t b, uint32_t c) {
+#if defined(__CUDA_ARCH__)
+  uint32_t result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+#else
+  const float2 x = UnpackPair<BFloat16>(a), y = UnpackPair<BFloat16>(b),
+               z = UnpackPair<BFloat16>(c);
+  return PackPair<BFloat16>(x.x * y.x + z.x, x.y * y.y + z.y);
+#endif
+}
+
 // LoadPacked for memory that the kernel does not write, and that should leave the caches first.
 template <int N, typename T>
 JK_DEVICE Packed<T, N> LoadReadOnce(const T* from) {

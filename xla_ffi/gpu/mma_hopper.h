@@ -82,11 +82,21 @@ JK_DEVICE uint64_t Describe(SharedMatrix<T, kRows, kColumns> matrix, int row, in
 #define JK_TILES_64(use) JK_TILE(use, 0), JK_TILE(use, 1), JK_TILE(use, 2), JK_TILE(use, 3)
 #define JK_TILES_128(use) JK_TILES_64(use), \
                           JK_TILE(use, 4), JK_TILE(use, 5), JK_TILE(use, 6), JK_TILE(use, 7)
+#define JK_TILES_256(use) JK_TILES_128(use), \
+                          JK_TILE(use, 8), JK_TILE(use, 9), JK_TILE(use, 10), JK_TILE(use, 11), \
+                          JK_TILE(use, 12), JK_TILE(use, 13), JK_TILE(use, 14), JK_TILE(use, 15)
 #define JK_NAMES_64 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
                     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define JK_NAMES_128 JK_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, " \
                      "%44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, " \
                      "%59, %60, %61, %62, %63"
+#define JK_NAMES_256 JK_NAMES_128 \
+                     ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74" \
+                     ", %75, %76, %77, %78, %79, %80, %81, %82, %83, %84, %85" \
+                     ", %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96" \
+                     ", %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107" \
+                     ", %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118" \
+                     ", %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define JK_ASM(use, type, n, operands, ...)                                                   \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                \
                " {" JK_NAMES_##n "}, " operands ";" : JK_TILES_##n(use) : __VA_ARGS__)
@@ -98,14 +108,21 @@ JK_DEVICE uint64_t Describe(SharedMatrix<T, kRows, kColumns> matrix, int row, in
   else { JK_TYPED_WGMMA("=f", __VA_ARGS__); }
 // clang-format on
 
-// Starts c = a · bᵀ, or c += a · bᵀ, over 16 columns, for kTiles (4 or 8) tiles of c.
-template <typename T, int kTiles, bool kAccumulate>
+// Starts c = a · bᵀ, or c += a · bᵀ, over 16 columns, for kTiles (4, 8 or 16) tiles of c. Either
+// factor may lie transposed in shared memory.
+template <typename T, int kTiles, bool kAccumulate, bool kTransposedA = false,
+          bool kTransposedB = false>
 JK_DEVICE void StartProduct(Accumulator* c, uint64_t a, uint64_t b) {
+#define JK_INPUTS \
+  "l"(a), "l"(b), "n"(int{kAccumulate}), "n"(int{kTransposedA}), "n"(int{kTransposedB})
   if constexpr (kTiles == 4) {
-    JK_WGMMA(64, "%32, %33, %34, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int{kAccumulate}));
+    JK_WGMMA(64, "%32, %33, %34, 1, 1, %35, %36", JK_INPUTS);
+  } else if constexpr (kTiles == 8) {
+    JK_WGMMA(128, "%64, %65, %66, 1, 1, %67, %68", JK_INPUTS);
   } else {
-    JK_WGMMA(128, "%64, %65, %66, 1, 1, 0, 0", "l"(a), "l"(b), "n"(int{kAccumulate}));
+    JK_WGMMA(256, "%128, %129, %130, 1, 1, %131, %132", JK_INPUTS);
   }
+#undef JK_INPUTS
 }
 
 // The same with `a` in registers; with Side::kRightTransposed, the product is a · b.
@@ -159,8 +176,10 @@ JK_DEVICE void StartSums(Accumulator (&c)[kTiles], const Tile<T> (&a)[kSteps], R
 #undef JK_WGMMA
 #undef JK_TYPED_WGMMA
 #undef JK_ASM
+#undef JK_NAMES_256
 #undef JK_NAMES_128
 #undef JK_NAMES_64
+#undef JK_TILES_256
 #undef JK_TILES_128
 #undef JK_TILES_64
 #undef JK_TILE

@@ -11,9 +11,10 @@ namespace jk::gpu::hopper {
 // A box is this many rows of one panel of a SharedMatrix of 16-bit elements.
 inline constexpr int kBoxRows = 64, kBoxColumns = 64;
 
-// Describes a row-major [outer, rows, inner, columns] array of 16-bit elements to the copy engine.
-inline CUtensorMap MapBoxes(void* data, uint64_t outer, uint64_t rows, uint64_t inner,
-                            uint64_t columns) {
+// Describes four axes of 16-bit elements to the copy engine, the innermost first. Strides are those
+// of the outer three, in bytes.
+inline CUtensorMap MapAxes(const void* data, const cuuint64_t (&sizes)[4],
+                           const cuuint64_t (&strides)[3], const cuuint32_t (&box)[4]) {
   // Asking the runtime for it keeps the module loadable on a machine with no driver.
   static const auto encode = [] {
     void* address = nullptr;
@@ -24,24 +25,29 @@ inline CUtensorMap MapBoxes(void* data, uint64_t outer, uint64_t rows, uint64_t 
 #endif
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(address);
   }();
-  const cuuint64_t sizes[] = {columns, inner, rows, outer};
-  const cuuint64_t strides[] = {2 * columns, 2 * columns * inner, 2 * columns * inner * rows};
-  const cuuint32_t box[] = {kBoxColumns, 1, kBoxRows, 1}, steps[] = {1, 1, 1, 1};
+  const cuuint32_t steps[] = {1, 1, 1, 1};
   CUtensorMap map;
-  Require(encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, sizes, strides, box,
-                           steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                           CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+  Require(encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), sizes,
+                           strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                           CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS,
           "the driver cannot describe an array to the tensor copy engine");
   return map;
 }
 
-#if defined(JK_HOPPER_DEVICE)
+// The same for CopyBoxes, of a row-major [outer, rows, inner, columns] array.
+inline CUtensorMap MapBoxes(void* data, uint64_t outer, uint64_t rows, uint64_t inner,
+                            uint64_t columns) {
+  return MapAxes(data, {columns, inner, rows, outer},
+                 {2 * columns, 2 * columns * inner, 2 * columns * inner * rows},
+                 {kBoxColumns, 1, kBoxRows, 1});
+}
 
 // A barrier in shared memory. Its phases, counted from 0, each end after `arrivals` arrivals.
 struct Barrier {
   uint64_t state;
 
+#if defined(JK_HOPPER_DEVICE)
   JK_DEVICE void Init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(SharedAddress(this)), "r"(arrivals));
   }
@@ -70,7 +76,36 @@ struct Barrier {
         "r"(phase & 1)
         : "memory");
   }
+#endif
 };
+
+// Buffers that producers fill and consumers drain. Both count uses from 0.
+template <int kSlots>
+struct Ring {
+  Barrier filled[kSlots], drained[kSlots];
+
+#if defined(JK_HOPPER_DEVICE)
+  JK_DEVICE void Init(int producer_threads, int consumer_warps) {
+    for (int i = 0; i < kSlots; ++i) {
+      filled[i].Init(producer_threads), drained[i].Init(consumer_warps * kWarpSize);
+    }
+  }
+  JK_DEVICE Barrier& WaitForRoom(unsigned use) {
+    drained[use % kSlots].Wait(use / kSlots - 1);
+    return filled[use % kSlots];
+  }
+  JK_DEVICE void WaitForData(unsigned use) { filled[use % kSlots].Wait(use / kSlots); }
+  // For a slot that only products have read, which a warp waits for as one.
+  JK_DEVICE void Release(unsigned use) {
+    SyncWarp();
+    if (Lane() == 0) drained[use % kSlots].Arrive(kWarpSize);
+  }
+  // For one that lanes have loaded from, so that racecheck sees each of them leave.
+  JK_DEVICE void ReleaseByLane(unsigned use) { drained[use % kSlots].Arrive(); }
+#endif
+};
+
+#if defined(JK_HOPPER_DEVICE)
 
 // Barrier `id`, from 1, among some of a block's warps.
 JK_DEVICE void SyncNamed(int id, int threads) {
@@ -104,31 +139,19 @@ struct Turns {
   }
 };
 
-// Buffers that producers fill and consumers drain. Both count uses from 0.
-template <int kSlots>
-struct Ring {
-  Barrier filled[kSlots], drained[kSlots];
+// Starts to copy the box at these coordinates, with zeros beyond the array. One thread calls it,
+// and has told the barrier to expect the bytes.
+JK_DEVICE void CopyBox(void* to, const CUtensorMap& from, int innermost, int second, int third,
+                       int outermost, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(SharedAddress(to)),
+      "l"(&from), "r"(innermost), "r"(second), "r"(third), "r"(outermost),
+      "r"(SharedAddress(&barrier))
+      : "memory");
+}
 
-  JK_DEVICE void Init(int producer_threads, int consumer_warps) {
-    for (int i = 0; i < kSlots; ++i) {
-      filled[i].Init(producer_threads), drained[i].Init(consumer_warps * kWarpSize);
-    }
-  }
-  JK_DEVICE Barrier& WaitForRoom(unsigned use) {
-    drained[use % kSlots].Wait(use / kSlots - 1);
-    return filled[use % kSlots];
-  }
-  JK_DEVICE void WaitForData(unsigned use) { filled[use % kSlots].Wait(use / kSlots); }
-  // For a slot that only products have read, which a warp waits for as one.
-  JK_DEVICE void Release(unsigned use) {
-    SyncWarp();
-    if (Lane() == 0) drained[use % kSlots].Arrive(kWarpSize);
-  }
-  // For one that lanes have loaded from, so that racecheck sees each of them leave.
-  JK_DEVICE void ReleaseByLane(unsigned use) { drained[use % kSlots].Arrive(); }
-};
-
-// Starts to fill `to` from a map, with zeros beyond the array. One thread calls it.
+// Starts to fill `to` from a map that MapBoxes made. One thread calls it.
 template <typename T, int kRows, int kColumns>
 JK_DEVICE void CopyBoxes(SharedMatrix<T, kRows, kColumns> to, const CUtensorMap& from, int outer,
                          int first_row, int inner, Barrier& barrier) {
@@ -137,12 +160,7 @@ JK_DEVICE void CopyBoxes(SharedMatrix<T, kRows, kColumns> to, const CUtensorMap&
   for (int column = 0; column < kColumns; column += kBoxColumns) {
 #pragma unroll
     for (int row = 0; row < kRows; row += kBoxRows) {
-      asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(SharedAddress(to.At(row, column))),
-          "l"(&from), "r"(column), "r"(inner), "r"(first_row + row), "r"(outer),
-          "r"(SharedAddress(&barrier))
-          : "memory");
+      CopyBox(to.At(row, column), from, column, inner, first_row + row, outer, barrier);
     }
   }
 }

@@ -2,11 +2,22 @@
 
 from jaxkernels._core import Checker
 from jaxkernels.models._config import Config
-from jaxkernels.models._families import gemma3, llama, mistral, phi3, qwen2, qwen3
+from jaxkernels.models._families import (
+    gemma3,
+    gpt_oss,
+    granitemoe,
+    llama,
+    mistral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
 from jaxkernels.models._families.family import Blueprint, Family
 
 FAMILIES: dict[str, Family] = {
-    file.FAMILY.name: file.FAMILY for file in (llama, mistral, phi3, qwen2, qwen3, gemma3)
+    file.FAMILY.name: file.FAMILY
+    for file in (llama, mistral, phi3, qwen2, qwen3, gemma3, qwen3_moe, granitemoe, gpt_oss)
 }
 
 

@@ -35,6 +35,9 @@ class Layer:
     activation: Activation = "swiglu"
     norm_offset: float = 0.0
     post_norms: bool = False
+    use_sinks: bool = False
+    hidden_features: int | None = None  # if it is not the `Config`'s
+    experts: tuple[tuple[str, Any], ...] | None = None  # the items of `DecoderBlock`'s
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,6 +48,8 @@ class Blueprint:
     ropes: Mapping[str, Rope]  # by the name of the model's attribute; one is "rope"
     embedding_scale: float = 1.0
     norm_offset: float = 0.0  # of the last norm
+    eps: float | None = None  # of the norms, if it is not the `Config`'s
+    logit_scale: float = 1.0
     logit_softcap: float | None = None
 
 
@@ -69,6 +74,8 @@ class Family:
     tensors: Mapping[str, Stored]
     own_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # and their defaults
     wrapper: str | None = None  # the `model_type` of vision checkpoints, with a `text_config`
+    # Puts a transformers checkpoint's tensors into the forms and names of `tensors`, in place.
+    arrange: Callable[[dict[str, Tensor], object], None] = lambda tensors, origin: None
     # For `save`: the inverse of `from_transformers`, and the file's form of each tensor.
     to_transformers: Callable[[Config], dict[str, Any] | None] = lambda config: None
     to_stored: Callable[[str, np.ndarray], dict[str, np.ndarray]] = lambda name, rows: {name: rows}

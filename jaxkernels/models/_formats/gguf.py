@@ -20,7 +20,7 @@ def read(source: _source.Source) -> tuple[Settings, dict[str, Tensor]]:
     """The metadata and the tensors of a file, or of all the shards of a split one."""
     settings, stored = _read_shards(_source.gguf_files(source))
     tensors = {name: _describe(tensor, settings.origin) for name, tensor in stored.items()}
-    types = {tensor.qtype.name for tensor in stored.values() if len(tensor.shape) == 2}
+    types = {tensor.qtype.name for tensor in stored.values() if len(tensor.shape) > 1}
     if decoded := types - _DENSE.keys() - set(jk.QuantizedTensor.QTYPES):
         settings.warnings.append(
             f"{settings.origin}: there is no kernel for {', '.join(sorted(decoded))}, so tensors "
@@ -51,7 +51,7 @@ def _describe(tensor: StoredTensor, origin: object) -> Tensor:
     name, kind, shape, data = tensor
     if dtype := _DENSE.get(kind.name):
         return Tensor(name, shape, lambda: data.view(dtype).copy(), dtype)
-    if kind.name in jk.QuantizedTensor.QTYPES and len(shape) == 2:
+    if kind.name in jk.QuantizedTensor.QTYPES and len(shape) in (2, 3):
         return Tensor(name, shape, lambda: data, qtype=kind.name)
     try:
         gguf.quants.dequantize(np.zeros(gguf.GGML_QUANT_SIZES[kind][1], np.uint8), kind)

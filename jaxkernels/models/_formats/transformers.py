@@ -125,7 +125,8 @@ def tie(tensors: dict[str, Tensor]) -> bool:
 
 
 def _read(file: Any, name: str, dtype: Any) -> np.ndarray:
-    return file.get_tensor(name).astype(dtype, copy=False)
+    array = file.get_tensor(name)
+    return array if dtype is None else array.astype(dtype, copy=False)
 
 
 def _header(path: Path) -> tuple[int, dict[str, Any]]:

@@ -1,7 +1,6 @@
 """cuDNN, for plain attention on the NVIDIA GPUs that have no kernel of ours tuned for them."""
 
 import math
-import os
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,23 +10,19 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxkernels._core import Shaped
+from jaxkernels._core import Shaped, gpus
 
 _MOST_BATCHES_OR_HEADS = 65535  # Each is an axis of its grid.
 _SHORTEST, _WIDEST = 16, 128
 
 
-def _capabilities() -> set[str]:
-    return {getattr(device, "compute_capability", "") for device in jax.local_devices()}
-
-
 def is_wanted(backend: str, drops_lse: bool, **arguments: Any) -> bool:
     """Whether the GPU and the options allow it. Both passes agree on this, at any shapes."""
-    if backend != "cuda" or not drops_lse or os.environ.get("JAXKERNELS_GPU_ISA") == "portable":
+    if backend != "cuda" or not drops_lse or gpus.is_portable():
         return False
     extras = [arguments[name] for name in ("query_segments", "mask", "sinks", "softcap")]
     is_plain = all(extra is None for extra in extras) and arguments["scale"] > 0
-    return is_plain and not _capabilities() & {"", "9.0"}
+    return is_plain and not gpus.may_be_hopper()
 
 
 def _fits(q: Shaped, k: Shaped, v: Shaped, left: int | None, right: int | None) -> bool:

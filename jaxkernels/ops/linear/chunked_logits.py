@@ -15,7 +15,7 @@ from jax import lax
 
 from jaxkernels._core import Backward, Op, Shaped, like
 from jaxkernels.ops import logprobs
-from jaxkernels.ops.linear import product
+from jaxkernels.ops.linear import fused_logits, product
 from jaxkernels.ops.linear.weights import product_axes, weight_shape
 from jaxkernels.ops.logprobs import COTANGENTS, LOGPROBS, LOGPROBS_BACKWARD, RESULTS
 from jaxkernels.reference import logprobs as reference
@@ -23,6 +23,8 @@ from jaxkernels.reference import logprobs as reference
 # A chunk's logits and their gradient take six bytes each. Every chunk reads the whole weight and
 # adds to the whole of its gradient, so a GPU wants large ones.
 _CPU_LOGITS, _GPU_LOGITS = 2**26, 160_000_000
+_FUSED_LOGITS = 468_000_000  # which take a little over two bytes each
+_MOST_TOKENS = 4096  # More would be no faster.
 _FLOAT16_SCALE = 2.0**9  # for the largest cotangent, which leaves room for z_loss and the entropy
 
 Arrays = dict[str, Any]
@@ -45,13 +47,19 @@ def _backward_shapes(wrt: tuple[str, ...], ahead: bool = False, **arguments: Any
 
 
 def _in_chunks(
-    backend: str | None, vocabulary: int, step: Callable[..., Any], total: Any, tokens: Arrays
+    backend: str | None,
+    is_fused: bool,
+    vocabulary: int,
+    step: Callable[..., Any],
+    total: Any,
+    tokens: Arrays,
 ) -> tuple[Any, Any]:
     """Runs `total, results = step(total, **chunk)`, and joins the results. With no back end there
     is one chunk. In `tokens` and in the results, all axes but the last are token axes."""
     shape = tokens["x"].shape[:-1]
     count = math.prod(shape)
-    most = max((_CPU_LOGITS if backend == "cpu" else _GPU_LOGITS) // vocabulary, 1)
+    logits = _CPU_LOGITS if backend == "cpu" else _FUSED_LOGITS if is_fused else _GPU_LOGITS
+    most = min(max(logits // vocabulary, 1), _MOST_TOKENS)
     alignment = 128 if most >= 128 else 1
     most -= most % alignment
     is_symbolic = jax.export.is_symbolic_dim(count)
@@ -85,15 +93,16 @@ def _in_chunks(
     return total, jax.tree.map(lambda result: result.reshape(*shape, result.shape[-1]), results)
 
 
-def _logits(
-    backend: str | None, x: jax.Array, targets: jax.Array, skips_ignored: bool, weight: Arrays
-) -> tuple[jax.Array, jax.Array]:
-    """`x` as it was multiplied, and the logits by part."""
-    if skips_ignored:  # Whatever an ignored token holds, it must not reach the weight's gradient.
-        x = jnp.where(targets < 0, 0, x)
+def _without_ignored(x: jax.Array, targets: jax.Array, skips_ignored: bool) -> jax.Array:
+    """Whatever an ignored token holds, it must not reach the weight's gradient."""
+    return jnp.where(targets < 0, 0, x) if skips_ignored else x
+
+
+def _logits(backend: str | None, x: jax.Array, targets: jax.Array, weight: Arrays) -> jax.Array:
+    """By part."""
     multiply = product.plain_reference if backend is None else partial(product.lower, backend)
     z = multiply(x=x, bias=None, width=x.shape[-1], dtype=_wide_dtype(x).name, **weight)
-    return x, z.reshape(*targets.shape, z.shape[-1] // targets.shape[-1])
+    return z.reshape(*targets.shape, z.shape[-1] // targets.shape[-1])
 
 
 def _by_part(chunk: Arrays) -> Arrays:
@@ -118,12 +127,18 @@ def _forward(
     measure = reference.logprobs if backend is None else partial(LOGPROBS.call_kernel, backend)
     weight = _as_multiplied(backend, x, weight)
 
+    is_fused = fused_logits.suits(backend, x, targets, weight)
+
     def step(_: None, x: jax.Array, **chunk: Any) -> Any:
-        logits = _logits(backend, x, chunk["targets"], skips_ignored, weight)[1]
+        x = _without_ignored(x, chunk["targets"], skips_ignored)
+        if is_fused:
+            results = fused_logits.logprobs(x, weight, softcap, **chunk)
+            return None, tuple(results[name] for name in RESULTS)
+        logits = _logits(backend, x, chunk["targets"], weight)
         return None, measure(logits=logits, softcap=softcap, **_by_part(chunk))
 
     tokens = {"x": x, "targets": targets, "temperature": temperature}
-    return _in_chunks(backend, weight_shape(**weight)[0], step, None, tokens)[1]
+    return _in_chunks(backend, is_fused, weight_shape(**weight)[0], step, None, tokens)[1]
 
 
 def _float16_scale(tokens: Arrays) -> jax.Array:
@@ -156,29 +171,42 @@ def _backward(
     def unscaled(gradient: jax.Array, name: str) -> jax.Array:
         return (gradient if scale is None else gradient / scale).astype(shapes[name].dtype)
 
-    def step(total: Any, x: jax.Array, **chunk: Any) -> Any:
-        x, logits = _logits(backend, x, chunk["targets"], skips_ignored, weight)
+    is_fused = fused_logits.suits(backend, tokens["x"], tokens["targets"], weight)
+    is_fused &= tokens["entropy_grad"] is None and "temperature" not in wrt
+
+    def from_logits(x: jax.Array, **chunk: Any) -> Arrays:
+        logits = _logits(backend, x, chunk["targets"], weight)
         for name in COTANGENTS if scale is not None else ():
             chunk[name] = jax.tree.map(lambda cotangent: cotangent * scale, chunk[name])
-        *values, z_grad, temperature_grad = kernel(
-            logits=logits, softcap=softcap, z_loss=z_loss, dtype=dtype.name, **_by_part(chunk)
-        )
-        z_grad = z_grad.reshape(*x.shape[:-1], math.prod(logits.shape[-2:]))
-        results = dict(zip(RESULTS, values, strict=True)) if ahead else {}
+        options = {"softcap": softcap, "z_loss": z_loss, "dtype": dtype.name}
+        values = kernel(logits=logits, **options, **_by_part(chunk))
+        found = dict(zip(LOGPROBS_BACKWARD.results, values, strict=True))
+        whole = (*x.shape[:-1], math.prod(logits.shape[-2:]))
+        return found | {"logits_grad": found["logits_grad"].reshape(whole)}
+
+    def step(total: Any, x: jax.Array, **chunk: Any) -> Any:
+        x = _without_ignored(x, chunk["targets"], skips_ignored)
+        if is_fused:
+            found = fused_logits.logprobs(x, weight, softcap, z_loss, has_gradient=True, **chunk)
+        else:
+            found = from_logits(x, **chunk)
+        z_grad, factors = found["logits_grad"], found.get("factors", 1)
+        results = {name: found[name] for name in RESULTS} if ahead else {}
         if "temperature" in wrt:
-            summed = temperature_grad.sum(-1, keepdims=True)
+            summed = found["temperature_grad"].sum(-1, keepdims=True)
             results["temperature_grad"] = unscaled(summed, "temperature_grad")
         if "x" in wrt:
-            x_grad = product.x_gradient(backend, z_grad, x, wide, **weight)
+            x_grad = product.x_gradient(backend, z_grad, x, wide, **weight) * factors
             results["x_grad"] = unscaled(x_grad, "x_grad")
         if "weight" in wrt:
-            total += product.weight_gradient(backend, z_grad, x, wide, by_columns)
+            scaled = (x * factors).astype(x.dtype)
+            total += product.weight_gradient(backend, z_grad, scaled, wide, by_columns)
         return total, results
 
     # On a CPU, the product that gives `[in, out]` is the faster.
     by_columns, shape = weight["transposed"] or backend == "cpu", weight_shape(**weight)
     zeros = jnp.zeros(shape[::-1] if by_columns else shape, wide) if "weight" in wrt else None
-    total, results = _in_chunks(backend, weight_shape(**weight)[0], step, zeros, tokens)
+    total, results = _in_chunks(backend, is_fused, shape[0], step, zeros, tokens)
     if "weight" in wrt:
         total = total.T if by_columns and not weight["transposed"] else total
         results["weight_grad"] = unscaled(total, "weight_grad")

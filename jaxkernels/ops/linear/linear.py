@@ -16,14 +16,17 @@ from jaxkernels.reference import rms_norm as norm_reference
 from jaxkernels.reference import swiglu as swiglu_reference
 from jaxkernels.reference.precision import round_to, widen
 
+_MAX_FUSED_TOKENS = 256  # a large batch of decoding sequences
+_MAX_NORMED_TOKENS = 32  # With more, a GPU's blocks would each repeat too much of the norm.
 
-def _has_fused_kernel(x: Shaped, weight: Any, int8: bool | None, **planes: Any) -> bool:
+
+def _has_fused_kernel(x: Shaped, weight: Any, **planes: Any) -> bool:
     """Where this is false, a GPU's GEMM is faster."""
     tokens, (rows, width) = product.tokens_of(x), weight_shape(weight, **planes)
     if jax.export.is_symbolic_dim(tokens) or planes["transposed"] or not tokens * rows * width:
         return False
     if weight is None:
-        return bool(product.rounds_to_int8("cuda", x, int8))
+        return width == x.shape[-1] and tokens <= min(product.quantized_tokens(), _MAX_FUSED_TOKENS)
     return tokens <= product.dense_tokens(x, weight)
 
 
@@ -74,14 +77,23 @@ def _fused_scratch(backend: str, x: Shaped, norm: Any, activation: Any, **rest: 
     return {**product.scratch(backend, x, **rest), "normed": normed, "halves": halves}
 
 
+def _fuses_norm(x: Shaped, norm: Shaped, qtype: str | None, **rest: Any) -> bool:
+    if product.tokens_of(x) == 1 and (qtype is None or product.rounds_to_int8("cuda", x, **rest)):
+        return True
+    is_narrow = x.dtype == jnp.bfloat16 and (qtype is not None or norm.dtype == x.dtype)
+    return is_narrow and product.tokens_of(x) <= _MAX_NORMED_TOKENS
+
+
 def _fused_lower(backend: str, **arguments: Any) -> jax.Array:
     x, norm = arguments["x"], arguments["norm"]
     fused = _has_fused_kernel(**arguments)
-    if norm is not None and not (fused and (product.tokens_of(x) == 1 or norm.dtype == x.dtype)):
+    if norm is not None and not (fused and _fuses_norm(**arguments)):
         options = {"eps": arguments["eps"], "weight_offset": arguments["norm_offset"]}
         arguments.update(x=rms_norm(x, norm, **options, implementation="native"), norm=None)
     if fused:
-        return _LINEAR_FUSED.call_kernel(backend, **arguments)
+        return _LINEAR_FUSED.call_kernel(
+            backend, **arguments | product.for_kernel(backend, **arguments)
+        )
     # `vmap` has added tokens.
     fusion = {name: arguments.pop(name) for name in _FUSION}
     y = product.lower(backend, **arguments)

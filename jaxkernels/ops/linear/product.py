@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkernels._core import CONSTANTS, Backward, Op, Shaped
+from jaxkernels._core import CONSTANTS, Backward, Op, Shaped, gpus
 from jaxkernels.ops.linear.dequantize import dequantize_slab
 from jaxkernels.ops.linear.weights import as_dense, product_axes, weight_shape
 from jaxkernels.reference.linear import linear as reference
 from jaxkernels.reference.precision import widen
 
 # On a GPU, more tokens than this go faster through XLA's GEMM, a dequantised slab at a time.
-_MAX_GPU_TOKENS = 128
+_MAX_PORTABLE_TOKENS, _MAX_HOPPER_TOKENS = 128, int(__import__("os").environ.get("QMAX", 2048))
 _MAX_PLAIN_TOKENS = 16  # the same for a dense weight, if nothing else shares the kernel
 _MAX_GPU_INT8_WIDTH = 2**15  # so that a token fits in the shared memory of any GPU
 _MIN_SLAB_VALUES, _MAX_SLAB_VALUES = 2**24, 2**27
@@ -22,6 +22,16 @@ _MIN_SLAB_VALUES, _MAX_SLAB_VALUES = 2**24, 2**27
 
 def tokens_of(x: Shaped) -> int:
     return math.prod(x.shape[:-1])
+
+
+def has_fast_gemm() -> bool:
+    """Whether our GPU products of many tokens keep up with XLA's."""
+    return gpus.may_be_hopper() and not gpus.is_portable()
+
+
+def quantized_tokens() -> int:
+    """The most tokens that a GPU multiplies by a quantised weight where it lies."""
+    return _MAX_HOPPER_TOKENS if has_fast_gemm() else _MAX_PORTABLE_TOKENS
 
 
 def _round_up(size: int, step: int) -> int:
@@ -65,20 +75,22 @@ def rounds_to_int8(backend: str, x: Shaped, int8: bool | None, **_: Any) -> bool
     return int8 and (backend == "cpu" or (tokens_of(x) == 1 and x.shape[-1] <= _MAX_GPU_INT8_WIDTH))
 
 
-def scratch(backend: str, x: Shaped, qtype: str | None, int8: bool | None, **_: Any) -> Any:
-    """Room for x as the kernel reads it, in whole tiles: float32, int8 with scales, or bfloat16."""
-    tokens, width = tokens_of(x), x.shape[-1]
-    if backend == "cpu":
-        run = CONSTANTS["linear_run"]
-        runs = (tokens + CONSTANTS["linear_cpu_tile_tokens"] - 1) * -(-width // run)
-        size = runs * (CONSTANTS["linear_cpu_int8_run_bytes"] if int8 else 4 * run)
-    elif qtype and not int8:
-        tokens = _round_up(tokens, CONSTANTS["linear_gpu_tile_tokens"])
-        size = 2 * tokens * _round_up(width, CONSTANTS["linear_gpu_tile_columns"])
-    else:
+def scratch(backend: str, x: Shaped, int8: bool | None, **_: Any) -> Any:
+    """The CPU's room for x as the kernel reads it, in whole tiles: float32, or int8 with scales."""
+    if backend != "cpu":
         return {}
+    run = CONSTANTS["linear_run"]
+    runs = (tokens_of(x) + CONSTANTS["linear_cpu_tile_tokens"] - 1) * -(-x.shape[-1] // run)
+    size = runs * (CONSTANTS["linear_cpu_int8_run_bytes"] if int8 else 4 * run)
     size += CONSTANTS["linear_scratch_alignment"]
     return {"scratch": jax.ShapeDtypeStruct((size,), jnp.uint8)}
+
+
+def for_kernel(backend: str, x: jax.Array, **arguments: Any) -> dict[str, Any]:
+    """The kernel's `x` and `int8`. A GPU multiplies a quantised weight by int8 or by bfloat16."""
+    int8 = rounds_to_int8(backend, x, **arguments)
+    narrows = backend != "cpu" and arguments["qtype"] and not int8
+    return {"x": x.astype(jnp.bfloat16) if narrows else x, "int8": int8}
 
 
 def dense_tokens(x: Shaped, weight: Shaped) -> int:
@@ -86,13 +98,21 @@ def dense_tokens(x: Shaped, weight: Shaped) -> int:
     rows, width = weight.shape
     if not x.dtype == weight.dtype == jnp.bfloat16 or width % 64:
         return 0 if width % 8 else 1
+    if "DMAX" in __import__("os").environ:
+        return int(__import__("os").environ["DMAX"])
     return 32 if rows * width <= 2**24 else 16
 
 
 def _suits_gpu_kernel(x: Shaped, dense: Shaped | None) -> bool:
     """For one token, XLA may convert a whole dense weight to the result's type. For a few, its GEMM
     would end a fused call."""
-    most = _MAX_GPU_TOKENS if dense is None else min(dense_tokens(x, dense), _MAX_PLAIN_TOKENS)
+    most = (
+        quantized_tokens()
+        if dense is None
+        else min(
+            dense_tokens(x, dense), int(__import__("os").environ.get("DMAX", _MAX_PLAIN_TOKENS))
+        )
+    )
     return not jax.export.is_symbolic_dim(tokens_of(x)) and tokens_of(x) <= most
 
 
@@ -101,8 +121,7 @@ def lower(backend: str, **arguments: Any) -> jax.Array:
     if x.size == 0 or 0 in weight_shape(**arguments):
         return plain_reference(**arguments)
     if backend == "cpu" or (_suits_gpu_kernel(x, dense) and not arguments["transposed"]):
-        arguments["int8"] = rounds_to_int8(backend, **arguments)
-        return LINEAR.call_kernel(backend, **arguments)
+        return LINEAR.call_kernel(backend, **arguments | for_kernel(backend, **arguments))
     return _through_gemm(backend, **arguments)
 
 

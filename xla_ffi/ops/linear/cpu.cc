@@ -9,7 +9,7 @@ void cpu::StoreSums(const LinearArgs& args, int64_t token, int64_t row, const fl
                     int count) {
   VisitFloat(args.y_dtype, [&](auto type) {
     using T = decltype(type);
-    const int64_t start = token * args.rows + row;
+    const int64_t start = args.order.Row(token) * args.rows + row;
     T* y = static_cast<T*>(args.y) + start;
     ForVectors(count, [&](int64_t i, auto lanes) JK_LAMBDA {
       Floats sum = Load(sums + i, lanes);

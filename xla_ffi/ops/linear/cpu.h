@@ -78,7 +78,7 @@ void Matmul(const Device& device, const LinearArgs& args, const TiledKernel<Pane
   auto* x = args.Scratch<typename Panel::Input>(tiles * runs * kTokens);
   ParallelFor(device, tiles, kTokens * args.width, [&](int64_t begin, int64_t end) {
     for (int64_t token = begin * kTokens; token < end * kTokens; ++token) {
-      const int64_t offset = Min(token, args.tokens - 1) * args.width;
+      const int64_t offset = args.order.Input(Min(token, args.tokens - 1)) * args.width;
       for (int64_t run = 0; run < runs; ++run) {
         kernel.convert(args.x, offset + run * kRun, Min<int64_t>(kRun, args.width - run * kRun),
                        x[(token / kTokens * runs + run) * kTokens + token % kTokens]);

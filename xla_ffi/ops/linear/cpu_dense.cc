@@ -155,7 +155,7 @@ void TransposedMatvec(const Device& device, const LinearArgs& args) {
             const W* from = static_cast<const W*>(args.dense.data) + column * args.rows + row;
             for (int token = 0; token < args.tokens; ++token) {
               float x[kLines];
-              ToFloats(args.x, token * args.width + column, lines, x);
+              ToFloats(args.x, args.order.Input(token) * args.width + column, lines, x);
               const auto add = [&](int count) JK_LAMBDA {
                 ForVectors(rows, [&](int64_t i, auto lanes) JK_LAMBDA {
                   Floats sum = Load(sums[token] + i);
@@ -189,6 +189,20 @@ void PackDecoded(const LinearArgs& args, int64_t row, int64_t column, int column
       Transpose([&](int i) JK_LAMBDA { return Load(rows[i] + k); },
                 [&](int j, Floats words) JK_LAMBDA { panel.words[k + j][v] = words; });
     }
+  }
+}
+
+// A panel's rows are all or part of one run of each of the weight's lines.
+void PackDecodedTransposed(const LinearArgs& args, int64_t row, int64_t column, int columns,
+                           Panel<WidenedProduct>& panel) {
+  static_assert(kRun % kPanelRows == 0);
+  const QuantizedMatrix& matrix = args.quantized;
+  const RunDecoder decode = DecoderOf(matrix.qtype);
+  if (columns % kRun) panel = {};
+  alignas(64) float values[kRun];
+  for (int k = 0; k < columns; ++k) {
+    decode(matrix, (column + k) * matrix.runs + row / kRun, 1, values);
+    std::memcpy(&panel.words[k], values + row % kRun, sizeof(PanelColumn));
   }
 }
 
@@ -238,9 +252,9 @@ void DenseLinear(const Device& device, const LinearArgs& args) {
     const int64_t width = args.width;
     const W* weight = static_cast<const W*>(args.dense.data);
     float* x = args.Scratch<float>(args.tokens * width);
-    ToFloats(args.x, 0, args.tokens * width, x);
-    for (int token = 0; std::is_same_v<W, BFloat16> && token < args.tokens; ++token) {
-      EvenThenOdd(x + token * width, width);
+    for (int token = 0; token < args.tokens; ++token) {
+      ToFloats(args.x, args.order.Input(token) * width, width, x + token * width);
+      if (std::is_same_v<W, BFloat16>) EvenThenOdd(x + token * width, width);
     }
     Matvec(device, args, [=](int token, int64_t a, int64_t b) JK_LAMBDA {
       return Dots<W>({weight + a * width, weight + b * width}, x + token * width, width);
@@ -249,14 +263,15 @@ void DenseLinear(const Device& device, const LinearArgs& args) {
 }
 
 void DecodedLinear(const Device& device, const LinearArgs& args) {
-  if (args.tokens > 1) {
-    using Product = WidenedProduct;
-    return Matmul<Panel<Product>>(device, args, {Convert<Product>, PackDecoded, Multiply<Product>});
+  if (args.tokens > 1 || args.transposed) {
+    using P = WidenedProduct;
+    const auto pack = args.transposed ? PackDecodedTransposed : PackDecoded;
+    return Matmul<Panel<P>>(device, args, {Convert<P>, pack, Multiply<P>});
   }
   const QuantizedMatrix& matrix = args.quantized;
   const RunDecoder decode = DecoderOf(matrix.qtype);
   float* x = args.Scratch<float>(args.width);
-  ToFloats(args.x, 0, args.width, x);
+  ToFloats(args.x, args.order.Input(0) * args.width, args.width, x);
   Matvec(device, args, [&](int, int64_t a, int64_t b) {
     alignas(64) float rows[2][kDecodedRuns * kRun];
     std::pair<float, float> sums;

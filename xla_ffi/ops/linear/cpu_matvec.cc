@@ -118,8 +118,10 @@ __attribute__((noinline)) Activations Round(const LinearArgs& args, bool paired)
   const int64_t runs = args.tokens * args.quantized.runs, groups = runs * kRunGroups;
   int8_t* codes = args.Scratch<int8_t>(runs * kRun + 2 * groups * sizeof(float));
   float *scales = reinterpret_cast<float*>(codes + runs * kRun), *sums = scales + groups;
-  for (int64_t run = 0; run < runs; ++run) {
-    const RunScale rounded = RoundRun<kGroup>(args.x, run * kRun, codes + run * kRun);
+  for (int64_t run = 0, next = 0; run < runs; ++run, next += kRun) {
+    if (run % args.quantized.runs == 0)
+      next = args.order.Input(run / args.quantized.runs) * args.width;
+    const RunScale rounded = RoundRun<kGroup>(args.x, next, codes + run * kRun);
     for (int i = 0; i < kRunGroups; ++i) {
       scales[run * kRunGroups + i] = rounded.scale, sums[run * kRunGroups + i] = rounded.sums[i];
     }

@@ -43,8 +43,6 @@ JK_HANDLER(linear_fused) { Run(call); }
 JK_CONSTANT(linear_run, kRun);
 JK_CONSTANT(linear_cpu_tile_tokens, kCpuTileTokens);
 JK_CONSTANT(linear_cpu_int8_run_bytes, kCpuInt8RunBytes);
-JK_CONSTANT(linear_gpu_tile_tokens, kGpuTileTokens);
-JK_CONSTANT(linear_gpu_tile_columns, kGpuTileColumns);
 JK_CONSTANT(linear_gpu_matvec_columns, kGpuMatvecColumns);
 JK_CONSTANT(linear_gpu_matmul_columns, kGpuMatmulColumns);
 JK_CONSTANT(linear_scratch_alignment, kScratchAlignment);

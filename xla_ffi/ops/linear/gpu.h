@@ -16,23 +16,9 @@ inline constexpr int kChunk = kGpuMatvecColumns;  // values of x that a lane rea
 void DenseMatvec(const Device& device, const LinearArgs& args);
 void QuantizedMatvec(const Device& device, const LinearArgs& args);
 void DenseMatmul(const Device& device, const LinearArgs& args);
-void QuantizedMatmul(const Device& device, const LinearArgs& args);
 
 JK_DEVICE float WithBias(const LinearArgs& args, int64_t row, float sum) {
   return args.bias ? sum + args.bias[row] * args.bias_share : sum;
-}
-
-// The bits of a 16-bit result.
-JK_DEVICE uint16_t Narrow(DType dtype, float value) {
-  return dtype == DType::kBFloat16 ? PackPair<BFloat16>(value, 0) : PackPair<Float16>(value, 0);
-}
-
-JK_DEVICE void StoreResult(const LinearArgs& args, int64_t index, float value) {
-  if (args.y_dtype == DType::kFloat32) {
-    static_cast<float*>(args.y)[index] = value;
-  } else {
-    static_cast<uint16_t*>(args.y)[index] = Narrow(args.y_dtype, value);
-  }
 }
 
 // Every block soon needs the norm's weight, so the first ones send for it.

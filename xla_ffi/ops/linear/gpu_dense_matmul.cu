@@ -29,15 +29,11 @@ JK_DEVICE Tile<BFloat16> HalfOf(const Values (&rows)[kLaneRows], int half) {
 
 // Rounds each product of two bfloat16 once.
 JK_DEVICE Values Multiply(Values a, const Values& b) {
-#if defined(__CUDA_ARCH__)
 #pragma unroll
   for (int i = 0; i < kChunk / 2; ++i) {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a.words[i]) : "r"(b.words[i]), "r"(0x80008000));
+    a.words[i] = MultiplyAddPairs(a.words[i], b.words[i], kNegativeZeros);
   }
   return a;
-#else
-  return Pack<BFloat16>(Unpack(a) * Unpack(b));
-#endif
 }
 
 template <int kRowTiles, int kTokenTiles>

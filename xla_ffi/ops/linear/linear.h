@@ -4,11 +4,12 @@
 #include "common/activation.h"
 #include "common/block_formats.h"
 #include "common/device.h"
+#include "common/groups.h"
 
 namespace jk {
 
-// The scratch holds x in whole tiles, of at most these sizes, and starts at an aligned address.
-inline constexpr int kCpuTileTokens = 12, kGpuTileTokens = 32, kGpuTileColumns = 4 * kRun;
+// The CPU's scratch holds x in whole tiles, of at most this size, and starts at an aligned address.
+inline constexpr int kCpuTileTokens = 12;
 inline constexpr int kCpuInt8RunBytes = 48;  // for kRun values and their scales
 inline constexpr int kScratchAlignment = 64;
 // On a GPU, a dense weight's width is a multiple of these: for one token, and for several.
@@ -29,11 +30,13 @@ struct LinearArgs {
   float eps, norm_offset;
   Activation activation;  // If present, y is [tokens, rows / 2]: this, of the two halves.
   bool int8;              // Whether x is rounded to int8, for integer products with `quantized`.
-  bool transposed;        // Whether `dense` is [width, rows]. Only the CPU takes that.
+  bool transposed;        // Whether the weight is [width, rows]. Only the CPU takes that.
+  // The rest is the CPU's. Token i is row order.Input(i) of x, and row order.Row(i) of y.
+  RowOrder order;
   // For x in the form that the kernel reads.
   void* scratch;
   int64_t scratch_bytes;
-  // The CPU's room for the norm, like x, and for the two halves, [tokens, rows] of y's type.
+  // Room for the norm, like x, and for the two halves, [tokens, rows] of y's type.
   void *normed, *halves;
 
   JK_INLINE int64_t Outputs() const { return rows >> bool(activation); }

@@ -68,6 +68,10 @@ class Row {
 
 }  // namespace
 
+void HeadLogprobs(const Device&, const HeadArgs&) {
+  Require(false, "the CPU forms logits with `linear`");
+}
+
 void Logprobs(const Device& device, const LogprobsArgs& args) {
   ParallelFor(device, args.rows, 2 * args.width, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {

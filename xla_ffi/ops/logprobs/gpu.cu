@@ -1,7 +1,7 @@
 // A row of a block's threads takes a row of logits: once for its sums, and again for a gradient.
 #include "gpu/reduce.h"
 #include "gpu/strip.h"
-#include "ops/logprobs/logprobs.h"
+#include "ops/logprobs/gpu.h"
 
 namespace jk {
 namespace {
@@ -9,23 +9,6 @@ namespace {
 using namespace gpu;
 
 constexpr int kMaxThreads = 1024;
-
-JK_DEVICE float Exponential(float d) { return FastExp2(d * 1.44269504f); }
-
-JK_DEVICE float Capped(float x, float cap) { return cap ? tanhf(x / cap) * cap : x; }
-
-// It keeps NaN. While all that a thread has seen is -inf, so is d.
-JK_DEVICE float Exponent(float c, float max, float rate) {
-  const float d = (c - (max == -Infinity() ? 0 : max)) * rate;
-  return d < kLowestExponent ? kLowestExponent : d;
-}
-
-// The same sums about a larger maximum, which adds a constant to every d.
-JK_DEVICE Moments Rebased(Moments m, float max, float rate) {
-  const float shift = Exponent(m.max, max, rate), factor = Exponential(shift);
-  const float first = m.first + shift * m.total;
-  return {max, factor * m.total, factor * first, factor * (m.second + shift * (m.first + first))};
-}
 
 __global__ void __launch_bounds__(kMaxThreads)
     LogprobsKernel(const LogprobsArgs args, const Rows logits, const Rows logits_grad) {

@@ -69,4 +69,19 @@ struct LogprobsArgs {
 // Neither size may be 0.
 void Logprobs(const Device& device, const LogprobsArgs& args);
 
+// The scratch has Moments for each so many logits of a row, two floats for each row, and one more.
+inline constexpr int kHeadPartColumns = 128;
+
+// The same for the logits x weight^T, in bfloat16, on a GPU. The gradient of a row of logits is its
+// factor times that row of `logits_grad`. The entropy and the temperature have none.
+struct HeadArgs {
+  LogprobsArgs logprobs;
+  int32_t inputs;
+  AnyFloats x, weight;
+  bool transposed;
+  const float* guesses;  // for a gradient: roughly each row's logit for its target, or any other
+  float *factors, *scratch;
+};
+void HeadLogprobs(const Device& device, const HeadArgs& args);
+
 }  // namespace jk

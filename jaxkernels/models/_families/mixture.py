@@ -1,0 +1,44 @@
+"""What the families with experts share. Their `hidden_features` is one expert's width."""
+
+from typing import Any
+
+from jaxkernels.models._config import MAX_EXPERTS, Config
+from jaxkernels.models._families import llama
+from jaxkernels.models._families.family import Stored
+from jaxkernels.models._formats.settings import Settings
+
+
+def tensors(router: str, gate_up: str, down: str) -> dict[str, Stored]:
+    """Llama's, with these names of transformers' for the experts."""
+    return llama.TENSORS | {
+        "layers.*.feed_forward.router": Stored(router, "ffn_gate_inp"),
+        "layers.*.feed_forward.gate_up_stack": Stored(gate_up, "ffn_gate_exps ffn_up_exps"),
+        "layers.*.feed_forward.down_stack": Stored(down, "ffn_down_exps"),
+    }
+
+
+def _counts(settings: Settings, experts_key: str, chosen_key: str) -> dict[str, Any]:
+    experts = settings.positive(experts_key, int, limit=MAX_EXPERTS)
+    return {"num_experts": experts, "top_k": settings.positive(chosen_key, int, limit=experts)}
+
+
+def read_counts(settings: Settings, experts: int, chosen: int) -> dict[str, Any]:
+    """The arguments are transformers' defaults for the family."""
+    settings.ignore("output_router_logits", "router_aux_loss_coef")  # `loss` takes the weight.
+    key = "num_experts" if "num_experts" in settings.values else "num_local_experts"
+    settings.set_defaults(**{key: experts}, num_experts_per_tok=chosen)
+    counts = _counts(settings, key, "num_experts_per_tok")
+    settings.only("num_local_experts", counts["num_experts"])
+    return counts
+
+
+def read_gguf_counts(settings: Settings) -> dict[str, Any]:
+    return _counts(settings, "expert_count", "expert_used_count")
+
+
+def own_settings(config: Config, defaults: dict[str, Any]) -> dict[str, Any]:
+    return defaults | dict(config.family_settings)
+
+
+def write_counts(own: dict[str, Any], key: str = "num_local_experts") -> dict[str, Any]:
+    return {key: own["num_experts"], "num_experts_per_tok": own["top_k"]}

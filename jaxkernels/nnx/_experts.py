@@ -1,0 +1,179 @@
+"""A mixture of experts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Dtype, Initializer
+
+import jaxkernels as jk
+from jaxkernels import blocks
+from jaxkernels._core import Checker, Implementation
+from jaxkernels.blocks._stream import Branch
+from jaxkernels.nnx._feed_forward import FeedForward
+from jaxkernels.nnx._layers import (
+    Linear,
+    as_projection,
+    default_kernel_init,
+    promote,
+    sharded_param,
+)
+from jaxkernels.ops.swiglu import Activation, coefficients
+
+
+class Stack(nnx.Module):
+    """One projection of every expert. `weight`, `[E, out, in]`, may be a `QuantizedWeight`."""
+
+    def __init__(
+        self, weight: jax.Array, bias: jax.Array | None, axes: tuple[Any, ...], shards: int
+    ):
+        self.shards = shards
+        self.weight: nnx.Variable = sharded_param(weight, axes)
+        self.bias: nnx.Variable | None = nnx.data(
+            None if bias is None else sharded_param(bias, axes[:2])
+        )
+
+    def values(self) -> tuple[Any, jax.Array | None]:
+        return self.weight.get_value(), None if self.bias is None else self.bias.get_value()
+
+
+class RouterLoad(nnx.Variable):
+    """`[2, E]`: the share of a call's tokens that chose each expert, and its mean probability."""
+
+
+class Experts(nnx.Module):
+    """A router, and `num_experts` feed-forward networks of which each token uses `top_k`.
+
+    `shared_features` adds a `FeedForward` of that width, which every token uses. `routing` holds
+    more options of `route`, such as `score` and `renormalize`. On a mesh, `shard_axis` splits each
+    expert's width into `shards`, and `expert_axis` splits the experts.
+    """
+
+    load: RouterLoad | None = None  # A layer that is given one fills it in when it is called.
+
+    def __init__(
+        self,
+        features: int,
+        hidden_features: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        shared_features: int = 0,
+        use_bias: bool = False,
+        router_bias: bool = False,
+        activation: Activation = "swiglu",
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        kernel_init: Initializer = default_kernel_init,
+        bias_init: Initializer = nnx.initializers.zeros,
+        shards: int = 1,
+        shard_axis: str | None = None,
+        expert_axis: str | None = None,
+        implementation: Implementation = None,
+        rngs: nnx.Rngs,
+        **routing: Any,
+    ):
+        check = Checker("Experts")
+        coefficients(check, activation)
+        divides = hidden_features % check.integer("shards", shards) == 0
+        check.that(divides, "shards", f"divide hidden_features, {hidden_features}", shards)
+        logits = jax.ShapeDtypeStruct((check.integer("num_experts", num_experts),), jnp.float32)
+        jax.eval_shape(lambda logits: jk.route(logits, top_k, **routing), logits)  # checks them
+        self.hidden_features = hidden_features
+        self.num_experts = num_experts
+        self.top_k = top_k
+        self.routing = tuple(sorted(routing.items()))
+        self.activation = activation
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        self.shards = shards
+        self.implementation = implementation
+
+        def stack(inputs: int, outputs: int, axes: tuple[Any, Any]) -> Stack:
+            def draw(init: Initializer, *shape: int) -> jax.Array:
+                keys = jax.random.split(rngs.params(), num_experts)
+                return jax.vmap(lambda key: init(key, shape, param_dtype))(keys)
+
+            weight = draw(kernel_init, inputs, outputs).mT
+            bias = draw(bias_init, outputs) if use_bias else None
+            return Stack(weight, bias, (expert_axis, *axes), shards)
+
+        common: dict[str, Any] = dict(dtype=dtype, param_dtype=param_dtype, rngs=rngs)
+        common.update(kernel_init=kernel_init, bias_init=bias_init, implementation=implementation)
+        self.router = Linear(features, num_experts, use_bias=router_bias, **common)
+        self.gate_up_stack = stack(features, 2 * hidden_features, (shard_axis, None))
+        self.down_stack = stack(hidden_features, features, (None, shard_axis))
+        self.shared: FeedForward | None = nnx.data(None)
+        if check.integer("shared_features", shared_features, minimum=0):
+            common.update(
+                use_bias=use_bias, activation=activation, shards=shards, shard_axis=shard_axis
+            )
+            self.shared = FeedForward(features, shared_features, **common)
+
+    def packed_rows(self) -> dict[str, tuple[int, ...]]:
+        return {"gate_up_stack": (self.hidden_features,) * 2}
+
+    def __call__(self, x: jax.Array | Branch) -> Any:
+        branch = x if isinstance(x, Branch) else Branch(promote(x, self.dtype, self.param_dtype))
+        normed = branch.x if branch.norm is None else branch.norm(branch.x).astype(branch.x.dtype)
+        logits, weights, ids = self._route(normed)
+        if self.load is not None:
+            self.load.set_value(self._load(logits, ids))
+        added = branch.residual if branch.post_norm is None else None
+        if self.shared is not None:
+            added = (
+                self.shared(normed)
+                if added is None
+                else self.shared(Branch(normed, residual=added)).total()
+            )
+        (gate_up, gate_up_bias), (down, down_bias) = (
+            self.gate_up_stack.values(),
+            self.down_stack.values(),
+        )
+        y = jk.experts(
+            normed,
+            gate_up,
+            down,
+            ids,
+            weights,
+            activation=self.activation,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
+            residual=added,
+            shards=self.shards,
+            implementation=self.implementation,
+        )
+        if branch.residual is None:
+            return y
+        if branch.post_norm is None:
+            return blocks.Stream(y)
+        return blocks.Stream(branch.residual, branch.post_norm(y).astype(y.dtype))
+
+    def balance_loss(self, x: jax.Array) -> jax.Array:
+        """A loss that spreads the tokens of `x` over the experts. It is `top_k` if they are even.
+
+        It is `E · Σ share[e] · probability[e]`, where `share` is the part of the tokens that chose
+        an expert, and `probability` the router's mean for it.
+        """
+        logits, _, ids = self._route(promote(x, self.dtype, self.param_dtype))
+        return balance_loss([self._load(logits, ids)])
+
+    def _route(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        options: dict[str, Any] = {"implementation": self.implementation}
+        wide = x.dtype if x.dtype == jnp.float64 else jnp.float32
+        logits = blocks.project(x, as_projection(self.router), out_dtype=wide, **options)
+        return logits, *jk.route(logits, self.top_k, **dict(self.routing), **options)
+
+    def _load(self, logits: jax.Array, ids: jax.Array) -> jax.Array:
+        is_sigmoid = ("score", "sigmoid") in self.routing
+        probabilities = jax.nn.softmax(jax.nn.log_sigmoid(logits) if is_sigmoid else logits)
+        chosen = jax.nn.one_hot(ids, self.num_experts, dtype=logits.dtype).sum(-2)
+        return jnp.stack([each.mean(range(logits.ndim - 1)) for each in (chosen, probabilities)])
+
+
+def balance_loss(loads: Sequence[jax.Array]) -> jax.Array:
+    """As in transformers, the layers' loads are pooled first."""
+    shares, probabilities = jnp.stack(loads).mean(0)
+    return len(shares) * jnp.sum(shares * probabilities)

@@ -1,0 +1,1 @@
+"""Mixtures of experts: the router, the layer, and the grouped product that it is made of."""

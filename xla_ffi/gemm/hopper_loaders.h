@@ -1,0 +1,189 @@
+// The warpgroups that feed gemm/hopper.h. Each keeps a ring of one factor's tiles filled.
+#pragma once
+
+#include "gemm/job.h"
+#include "gpu/pipeline_hopper.h"
+
+#if defined(JK_HOPPER_HOST)
+
+namespace jk::gpu::hopper {
+
+inline constexpr int kStep = kBoxColumns;  // terms of the sums
+
+// A factor that gives a block kSize of its rows or columns, kDepth terms to a slot of its ring.
+template <int kSize_, bool kTransposed_, int kDepth_, int kSlots_, int kThreads_>
+struct Slots {
+  static constexpr int kSize = kSize_, kDepth = kDepth_, kSlots = kSlots_, kThreads = kThreads_;
+  static constexpr bool kTransposed = kTransposed_;
+  static constexpr int kLines = kTransposed ? kDepth : kSize, kSlotBytes = 2 * kSize * kDepth;
+  using Shared = SharedMatrix<BFloat16, kLines, kTransposed ? kSize : kDepth>;
+};
+
+// How a loader reaches its factor: through the copy engine if `is_mapped`.
+struct Source {
+  CUtensorMap map;
+  bool is_mapped;
+};
+
+// 16-bit values. The copy engine takes lines that lie in order, and threads gather the others.
+template <int kSize, bool kTransposed, int kSlots, int kThreads>
+struct Dense : Slots<kSize, kTransposed, kStep, kSlots, kThreads> {
+  using Base = Slots<kSize, kTransposed, kStep, kSlots, kThreads>;
+  static constexpr bool kCopiesAsync = true;
+
+  // A box that passes the end of a transposed window would add other lines to the sums.
+  static Source Describe(const Factor& from, bool has_whole_steps) {
+    if (!from.order.IsPlain() || from.half % 8 || (kTransposed && !has_whole_steps) ||
+        Knob("NOTMA", 0))
+      return {};
+    const cuuint64_t width = from.width, lines = from.lines, bytes = 2 * width;
+    if (!from.half) {
+      return {MapAxes(from.dense.data, {width, lines, 1, 1}, {bytes, bytes, bytes},
+                      {kStep, Base::kLines, 1, 1}),
+              true};
+    }
+    return {MapAxes(from.dense.data, {width, 8, 2, (lines - from.half) / 8},
+                    {bytes, bytes * from.half, bytes * 8}, {kStep, 8, 2, kSize / 16}),
+            true};
+  }
+
+#if defined(JK_HOPPER_DEVICE)
+  // for_tiles(load) calls load(window, terms, also) for each of the block's tiles. A quantised
+  // loader calls also(term) as it starts each slot.
+  template <typename ForTiles>
+  JK_DEVICE static void Run(const Factor& from, const Source& source, int thread, char* slots,
+                            Ring<kSlots>& ring, ForTiles for_tiles) {
+    unsigned use = 0;
+    if (source.is_mapped) {
+      if (thread >= kWarpSize) return;
+      return for_tiles([&](Window window, int terms, auto) {
+        for (int term = 0; thread == 0 && term < terms; term += kStep) {
+          CopyMapped(from, source.map, window, term, slots, ring, use++);
+        }
+        SyncWarp();
+      });
+    }
+    constexpr int kPassLines = kThreads / 8, kPasses = Base::kLines / kPassLines;
+    const int own = thread % 8 * 8, chunks = from.width / 8;
+    const Chunk* values = static_cast<const Chunk*>(from.dense.data);
+    for_tiles([&](Window window, int terms, auto) {
+      int32_t lines[kPasses];
+      for (int term = 0; term < terms; term += kStep, ++use) {
+#pragma unroll
+        for (int pass = 0; (kTransposed || term == 0) && pass < kPasses; ++pass) {
+          lines[pass] = from.Line(window, term + pass * kPassLines + thread / 8);
+        }
+        char* to = reinterpret_cast<char*>(Slot(slots, use).At(thread / 8, own));
+        Barrier& filled = ring.WaitForRoom(use);
+        const int first = ((kTransposed ? window.first_column : term) + own) / 8;
+#pragma unroll
+        for (int i = 0; i < kPasses * (kTransposed ? kSize / kStep : 1); ++i) {
+          const int pass = i % kPasses, chunk = first + i / kPasses * 8;
+          // What a slot holds for results outside the tile does not matter, but terms must be zero.
+          const bool has_line = lines[pass] != kNoLine, has_column = chunk < chunks;
+          if (!(kTransposed ? has_column : has_line)) continue;
+          const bool has_term = kTransposed ? has_line : has_column;
+          const uint32_t at = has_term ? uint32_t(lines[pass]) * chunks + chunk : 0;
+          CopyChunkAsync(to + i * kPassLines * 2 * kStep, values + at, has_term ? kChunkBytes : 0);
+        }
+        filled.ArriveWithCopies();
+      }
+    });
+    CommitCopies(), WaitForCopies<0>();
+  }
+
+  JK_DEVICE static typename Base::Shared Slot(char* slots, unsigned use) {
+    return {slots + use % kSlots * Base::kSlotBytes};
+  }
+
+  // One thread fills a slot.
+  JK_DEVICE static void CopyMapped(const Factor& from, const CUtensorMap& map, Window window,
+                                   int term, char* slots, Ring<kSlots>& ring, unsigned use) {
+    const auto to = Slot(slots, use);
+    Barrier& filled = ring.WaitForRoom(use);
+    filled.Expect(Base::kSlotBytes);
+    if constexpr (kTransposed) {
+#pragma unroll
+      for (int column = 0; column < kSize; column += kStep) {
+        CopyBox(to.At(0, column), map, window.first_column + column, window.first_line + term, 0, 0,
+                filled);
+      }
+    } else {
+      CopyBox(to.data, map, term, from.half ? 0 : window.first_line, 0,
+              from.half ? window.first_line / 8 : 0, filled);
+    }
+    filled.Arrive();
+  }
+#endif
+};
+
+// A thread decodes whole runs, four to a line, and reads them a slot ahead. Outside the window it
+// repeats the last line or run, which meets zeros or gives results that are dropped.
+template <int kSize, bool kTransposed, int kSlots, int kThreads>
+struct Quantized : Slots<kSize, kTransposed, 4 * kRun, kSlots, kThreads> {
+  using Base = Slots<kSize, kTransposed, 4 * kRun, kSlots, kThreads>;
+  static_assert(!kTransposed || kSize == 4 * kRun);
+  static constexpr int kPassLines = kThreads / 4, kPasses = Base::kLines / kPassLines;
+  static constexpr bool kCopiesAsync = false;
+  static constexpr int kAhead = 5;  // Slots are sent for this many before they are read.
+
+  static Source Describe(const Factor&, bool) { return {}; }
+
+#if defined(JK_HOPPER_DEVICE)
+  template <typename ForTiles>
+  JK_DEVICE static void Run(const Factor& from, const Source&, int thread, char* slots,
+                            Ring<kSlots>& ring, ForTiles for_tiles) {
+    // Eight neighbours have two runs of four lines, which lie in different banks.
+    const int quarter = thread & 1 | thread >> 2 & 2, own = thread >> 1 & 3 | thread >> 4 << 2;
+    const QuantizedMatrix& matrix = from.quantized;
+    unsigned use = 0;
+    for_tiles([&](Window window, int terms, auto also) {
+      if (terms == 0) return;
+      VisitFormatOnDevice(matrix.qtype, [&](auto format) {
+        using F = decltype(format);
+        const auto line = [&](int pass, int term) {
+          const int i = (kTransposed ? term : 0) + pass * kPassLines + own;
+          return window.first_line + from.NearestOffset(window, i);
+        };
+        const auto first_run = [&](int term) {
+          return (kTransposed ? window.first_column : term) / kRun;
+        };
+        StoredRun<F> next[kPasses], runs[kPasses];
+        const auto read = [&](int term) {
+          const uint32_t run = Min<uint32_t>(first_run(term) + quarter, matrix.runs - 1);
+#pragma unroll
+          for (int pass = 0; pass < kPasses; ++pass) next[pass].Read(matrix, line(pass, term), run);
+        };
+        const auto prefetch = [&](int term) {
+          if (quarter < kPasses) PrefetchRun<F>(matrix, line(quarter, term), first_run(term));
+        };
+        read(0);
+#pragma unroll 1
+        for (int i = 1; i <= kAhead; ++i) prefetch(i * Base::kDepth);
+#pragma unroll 1
+        for (int term = 0; term < terms; term += Base::kDepth, ++use) {
+#pragma unroll
+          for (int pass = 0; pass < kPasses; ++pass) runs[pass] = next[pass];
+          if (term + Base::kDepth < terms) read(term + Base::kDepth);
+          prefetch(term + (kAhead + 1) * Base::kDepth);
+          also(term);
+          Barrier& filled = ring.WaitForRoom(use);
+          const typename Base::Shared to{slots + use % kSlots * Base::kSlotBytes};
+#pragma unroll
+          for (int i = 0; i < 4 * kPasses; ++i) {
+            char* chunk =
+                to.Within(i / 4 * kPassLines, i % 4 * kChunkBytes, own, quarter * 2 * kRun);
+            StorePacked(reinterpret_cast<BFloat16*>(chunk), DecodeChunk(runs[i / 4], i % 4));
+          }
+          FenceShared();
+          filled.Arrive();
+        }
+      });
+    });
+  }
+#endif
+};
+
+}  // namespace jk::gpu::hopper
+
+#endif  // JK_HOPPER_HOST
