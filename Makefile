@@ -41,7 +41,7 @@ test: $(VENV)/built
 test-core: $(VENV)/built
 	$(pytest) --ignore tests/models --ignore tests/project/test_bench.py \
 	  --ignore tests/project/test_package.py \
-	  -k 'not (in_an_nnx_layer or adding-a-model.md or attention.md or flax.md)'
+	  -k 'not (in_an_nnx_layer or adding-a-model.md or attention.md or experts.md or flax.md)'
 
 bench: $(VENV)/built
 	$(BIN)/python -m bench

@@ -58,8 +58,8 @@ def ragged_dots() -> dict[str, Callable[..., jax.Array]]:
     return found
 
 
-def ours(x: jax.Array, stacks: Any, weights: jax.Array, _: Any, ids: jax.Array) -> jax.Array:
-    return jk.experts(x, *stacks, ids, weights)
+def ours(x: Any, stacks: Any, weights: Any, _: Any, ids: Any, **options: Any) -> jax.Array:
+    return jk.experts(x, *stacks, ids, weights, **options)
 
 
 def with_gradients(layer: Callable[..., jax.Array], matrices: int) -> Callable[..., Any]:
@@ -93,6 +93,9 @@ def row(layer: Layer, qtype: str, tokens: int, target: Target | None, trains: bo
         del peers["XLA"]  # It multiplies every row by every expert, in more memory than there is.
     function = with_gradients(ours, 1) if trains else ours
     peers = {name: with_gradients(peer, 3) if trains else peer for name, peer in peers.items()}
+    if not on_gpu():  # The reference pads each expert's rows to blocks, which is far less work.
+        padded = partial(ours, implementation="reference")
+        peers["XLA, in padded blocks"] = with_gradients(padded, 1) if trains else padded
     used = round(experts * (1 - (1 - choices / experts) ** tokens))
     size = (used * weight_bytes(qtype, 3 * width * features) + 4 * tokens * width) * (
         1 + 2 * trains
@@ -128,7 +131,8 @@ def beside_linear(qtype: str) -> Row:
 
     def linear(x: jax.Array, *rest: Any) -> jax.Array:
         gate_up, down = rest[-1]
-        return jk.linear(jk.linear(x, gate_up, activation="swiglu")[:, :features], down)
+        rows = jk.linear(jk.linear(x, gate_up, activation="swiglu")[:, :features], down)
+        return rows[:, :width]
 
     peers = {name: lambda *a, peer=peer: peer(*a[:5]) for name, peer in base.peers.items()}
     changes: Any = {"ours": lambda *a: ours(*a[:5]), "baselines": {"linear": linear}}

@@ -26,7 +26,8 @@ import jaxkernels as jk
 from bench import plain_decoder, timing
 from bench.harness import Peers, Result, SelfTimedRow, Target, faster_than, micros, on_h100, size_of
 from jaxkernels import models
-from jaxkernels.nnx import Linear, QuantizedWeight
+from jaxkernels.nnx import Experts, Linear, QuantizedWeight
+from jaxkernels.nnx._experts import Stack
 
 QWEN3_06B = models.Config(
     vocab_size=151936,
@@ -49,6 +50,27 @@ QWEN3_8B = dataclasses.replace(
     num_heads=32,
     tied_embeddings=False,
 )
+QWEN3_30B = dataclasses.replace(
+    QWEN3_8B,
+    features=2048,
+    hidden_features=768,
+    num_layers=48,
+    num_kv_heads=4,
+    family="qwen3_moe",
+)
+GRANITE_1B = models.Config(
+    vocab_size=49155,
+    features=1024,
+    hidden_features=512,
+    num_layers=24,
+    num_heads=16,
+    num_kv_heads=8,
+    head_dim=64,
+    max_positions=8192,
+    tied_embeddings=True,
+    family="granitemoe",
+    family_settings=(("num_experts", 32), ("top_k", 8), ("attention_multiplier", 0.125)),
+)
 SMOLLM2_135M = models.Config(
     vocab_size=49152,
     features=576,
@@ -68,12 +90,22 @@ NEW_TOKENS = WARM_UP + RUNS * STEPS_PER_RUN
 
 
 def random_model(config: models.Config, qtype: str = "bf16") -> models.Decoder:
-    model = models.Decoder(config, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-    if qtype != "bf16":
-        model.embedding = _quantized(model.embedding.get_value(), qtype)
-        for _, layer in list(nnx.iter_modules(model)):
-            if isinstance(layer, Linear):
-                layer.weight = _quantized(layer.weight.get_value(), qtype)
+    """Quantised, it is made a layer at a time, since all of them might not fit in bfloat16."""
+    if qtype == "bf16":
+        return models.Decoder(config, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    model = _quantized_model(dataclasses.replace(config, num_layers=0), qtype, 0)
+    small = dataclasses.replace(config, num_layers=1, vocab_size=256)
+    layers = (_quantized_model(small, qtype, i + 1).layers[0] for i in range(config.num_layers))
+    model.layers, model.config = nnx.List(layers), config
+    return model
+
+
+def _quantized_model(config: models.Config, qtype: str, seed: int) -> models.Decoder:
+    model = models.Decoder(config, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(seed))
+    model.embedding = _quantized(model.embedding.get_value(), qtype)
+    for path, layer in list(nnx.iter_modules(model)):
+        if isinstance(layer, Linear | Stack) and "router" not in path:
+            layer.weight = _quantized(layer.weight.get_value(), qtype)
     return model
 
 
@@ -196,13 +228,16 @@ class PlainJax:
         return in_flight(functools.partial(self.steps, self.free))
 
     def disagreement(self, ids: np.ndarray) -> float:
-        """How far our choices rank below the best logit: 0 is the best, and 1 a random guess."""
         rows = [np.asarray(self.prefill())[None]]
         if len(ids) > 1:
             rows += map(self.steps, ids.reshape(-1, STEPS_A_CALL, ids.shape[1]))
-        logits = np.concatenate(rows)[: len(ids)].astype(np.float32)
-        best, chosen = logits.max(axis=2), np.take_along_axis(logits, ids[..., None], 2)[..., 0]
-        return float(np.mean((best - chosen) / (best - logits.mean(axis=2))))
+        return _shortfall(np.concatenate(rows)[: len(ids)].astype(np.float32), ids)
+
+
+def _shortfall(logits: np.ndarray, ids: np.ndarray) -> float:
+    """How far our choices rank below the best logit: 0 is the best, and 1 a random guess."""
+    best, chosen = logits.max(axis=2), np.take_along_axis(logits, ids[..., None], 2)[..., 0]
+    return float(np.mean((best - chosen) / (best - logits.mean(axis=2))))
 
 
 def plain_dtype() -> np.dtype:
@@ -253,11 +288,17 @@ def _write_gguf(model: models.Decoder, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.eps)
     writer.add_tokenizer_model("no_vocab")
 
+    if experts := experts_of(model):
+        writer.add_expert_count(experts.num_experts)
+        writer.add_expert_used_count(experts.top_k)
+
     def add(variable: Any, *names: str, cuts: Any = 1) -> None:
         weight, qtype = variable.get_value(), None
         if isinstance(weight, jk.QuantizedTensor):
             weight, qtype = weight.to_ggml(), gguf.GGMLQuantizationType[weight.qtype]
-        parts = np.split(weight if qtype else np.asarray(weight, np.float32), cuts)
+        parts = np.split(
+            weight if qtype else np.asarray(weight, np.float32), cuts, int(weight.ndim == 3)
+        )
         for name, part in zip(names, parts, strict=True):
             writer.add_tensor(f"{name}.weight", part, raw_dtype=qtype)
 
@@ -269,20 +310,42 @@ def _write_gguf(model: models.Decoder, path: Path) -> None:
         add(layer.attention.qkv.weight, *(f"blk.{i}.attn_{x}" for x in "qkv"), cuts=qkv_cuts)
         add(layer.attention.out.weight, f"blk.{i}.attn_output")
         add(layer.feed_forward_norm.scale, f"blk.{i}.ffn_norm")
-        add(layer.feed_forward.gate_up.weight, f"blk.{i}.ffn_gate", f"blk.{i}.ffn_up", cuts=2)
-        add(layer.feed_forward.down.weight, f"blk.{i}.ffn_down")
+        mlp, end = layer.feed_forward, "_exps" if experts else ""
+        gate_up, down = (mlp.gate_up_stack, mlp.down_stack) if experts else (mlp.gate_up, mlp.down)
+        add(gate_up.weight, f"blk.{i}.ffn_gate{end}", f"blk.{i}.ffn_up{end}", cuts=2)
+        add(down.weight, f"blk.{i}.ffn_down{end}")
+        if experts:
+            add(mlp.router.weight, f"blk.{i}.ffn_gate_inp")
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def bytes_read(model: models.Decoder, tokens_in_cache: int) -> int:
-    """What one step must read."""
-    config = model.config
+def experts_of(model: models.Decoder) -> Experts | None:
+    layer = model.layers[0].feed_forward
+    return layer if isinstance(layer, Experts) else None
+
+
+def bytes_read(model: models.Decoder, tokens_in_cache: int, tokens: int = 1) -> int:
+    """What one step of so many `tokens` must read, if they are routed evenly."""
+    config, unread = model.config, 0.0
     head = model.embedding if model.head is None else model.head
     cache = 2 * 2 * config.num_layers * config.num_kv_heads * config.head_dim * tokens_in_cache
-    return size_of(model.layers, head) + cache
+    if layer := experts_of(model):
+        share = (1 - layer.top_k / layer.num_experts) ** tokens
+        unread = share * config.num_layers * size_of(layer.gate_up_stack, layer.down_stack)
+    return size_of(model.layers, head) + cache - round(unread)
+
+
+def disagreement_with_the_dense_pass(
+    model: models.Decoder, prompts: np.ndarray, ids: np.ndarray
+) -> float:
+    """For the first prompt, in a model that the plain decoder does not know."""
+    logits = jax.jit(lambda model, tokens: model(tokens)[-len(ids) :])(
+        model, np.append(prompts[0], ids[:-1, 0])
+    )
+    return _shortfall(np.asarray(logits)[:, None], ids[:, :1])
 
 
 def prepare(
@@ -292,7 +355,9 @@ def prepare(
     prompts = np.random.default_rng(0).integers(config.vocab_size, size=(batch, context), dtype="i")
     with ThreadPoolExecutor() as threads:
         start = functools.partial(threads.submit, blank=blank, prompts=prompts, phase=phase)
-        compiling = peers.each(start, {f"XLA {plain_dtype()}": PlainJax})
+        # A large batch's logits and cache would not fit beside ours.
+        is_plain = not experts_of(blank) and batch <= 32
+        compiling = peers.each(start, {f"XLA {plain_dtype()}": PlainJax} if is_plain else {})
         Ours(blank, prompts).first_ids(phase, 2)
         compiled = peers.each(Future.result, compiling)
 
@@ -303,16 +368,20 @@ def prepare(
 
     def measure() -> Result:
         model = filled(blank, qtype)
-        ours, size = Ours(model, prompts), bytes_read(model, batch * context)
+        tokens = batch if phase == "decode" else batch * context
+        ours, size = Ours(model, prompts), bytes_read(model, batch * context, tokens)
         seconds, ids = clock(ours), ours.first_ids(phase)
         others = peers.each(lambda plain: plain.load(model), compiled)
         errors = peers.each(lambda plain: plain.disagreement(ids), others)
+        if not is_plain:
+            errors["the dense pass"] = disagreement_with_the_dense_pass(model, prompts, ids)
         error = max(errors.values(), default=None)
         if errors and not error < 0.1:
-            raise AssertionError(f"our tokens rank {error:.2g} below plain JAX's best")
+            raise AssertionError(
+                f"our tokens rank {error:.2g} below the best of {', '.join(errors)}"
+            )
         if qtype != "bf16" and not timing.on_gpu() and importlib.util.find_spec("llama_cpp"):
             others |= peers.each(lambda kind: kind(model, prompts), {"llama.cpp": LlamaCpp})
-        tokens = batch if phase == "decode" else batch * context
         times = peers.each(clock, others)
         return Result(name, seconds, times, size, error, inputs=size, tokens=tokens)
 
@@ -322,7 +391,7 @@ def prepare(
 def _row(model: str, config: models.Config, *case: Any, target: Target | None) -> SelfTimedRow:
     qtype, phase, batch, context = case
     name = f"{model} {qtype} {phase} {batch}×{context}"
-    gigabytes = 30 + batch // 2 if config is QWEN3_8B else 10
+    gigabytes = 30 + batch // 2 if config in (QWEN3_8B, QWEN3_30B) else 10
     return SelfTimedRow(name, functools.partial(prepare, name, config, *case), target, gigabytes)
 
 
@@ -339,9 +408,20 @@ def rows() -> Iterator[SelfTimedRow]:
             ("Qwen3-8B", QWEN3_8B, "Q4_K", 64, 1024, on_h100(7000)),
         ):
             yield _row(model, config, qtype, "decode", batch, context, target=target)
+        for phase, batch, context, rate in (
+            ("decode", 1, 1024, 560),
+            ("decode", 16, 1024, 2500),
+            ("prefill", 1, 2048, 40_000),
+        ):
+            limit = 1e6 * (batch if phase == "decode" else context) / rate
+            target = micros(limit, memory_bound=False)
+            yield _row("Qwen3-30B-A3B", QWEN3_30B, "Q4_K", phase, batch, context, target=target)
         return
     level = faster_than("llama.cpp", 1.0) if importlib.util.find_spec("llama_cpp") else None
     for qtype in ("bf16", "Q8_0", "Q4_0"):
         for phase, factor in (("decode", 1.4), ("prefill", 1.0)):
             target = faster_than("XLA", factor) if qtype == "bf16" else level
             yield _row("SmolLM2-135M", SMOLLM2_135M, qtype, phase, 1, 256, target=target)
+    for qtype, phase in itertools.product(("Q8_0", "Q4_0"), ("decode", "prefill")):
+        target = level and faster_than("llama.cpp", 1.2)
+        yield _row("Granite 3.1 1B-A400M", GRANITE_1B, qtype, phase, 1, 256, target=target)

@@ -15,8 +15,8 @@ import optax
 from flax import nnx
 
 from bench import attention, plain_decoder, timing
-from bench.harness import Peers, Result, SelfTimedRow, faster_than, micros, size_of
-from bench.model import QWEN3_06B, SMOLLM2_135M, filled, stand_in
+from bench.harness import Peers, Result, SelfTimedRow, faster_than, micros, size_of, unprepared
+from bench.model import QWEN3_06B, QWEN3_8B, SMOLLM2_135M, filled, random_model, stand_in
 from jaxkernels import models
 
 OPTIMIZER = optax.adamw(1e-5)
@@ -152,6 +152,35 @@ def prepare(
     return measure
 
 
+def long_lora_step(name: str, config: models.Config, length: int) -> Result:
+    """One sequence, with adapters on a frozen model whose layers are recomputed."""
+    model = random_model(config)
+    models.add_lora(model, 16, rngs=nnx.Rngs(0))
+    for layer in model.layers:
+        layer.remat = True
+    graph, adapters, frozen = nnx.split(model, nnx.LoRAParam, ...)
+
+    def step(state: Any, frozen: Any, tokens: jax.Array) -> Any:
+        value, gradients = jax.value_and_grad(
+            lambda own: nnx.merge(graph, own, frozen).loss(tokens)
+        )(state[0])
+        updates, moments = OPTIMIZER.update(gradients, state[1], state[0])
+        return value, (optax.apply_updates(state[0], updates), moments)
+
+    tokens = np.random.default_rng(0).integers(config.vocab_size, size=(1, length), dtype="i")
+    arguments = [(adapters, OPTIMIZER.init(adapters)), frozen, tokens]
+    run = timing.Repeated.of(step, arguments, donate=0, tuned=False)
+    if not np.isfinite(float(run()[0])):
+        raise AssertionError("the loss is not finite")
+    memory = run.program.memory_analysis()
+    temporaries = {
+        "ours": memory.temp_size_in_bytes,
+        "target": 80e9 - memory.argument_size_in_bytes,
+    }
+    seconds = timing.wall_seconds(run, 1)
+    return Result(name, seconds, {}, size_of(frozen), None, tokens=length, temporaries=temporaries)
+
+
 def rows() -> Iterator[SelfTimedRow]:
     if timing.on_gpu():
         label, config, batch = "Qwen3-0.6B", QWEN3_06B, 4
@@ -169,3 +198,9 @@ def rows() -> Iterator[SelfTimedRow]:
             name += f", packed as {' + '.join(map(str, segments))}"
         row = partial(prepare, name, config, batch, segments, memory)
         yield SelfTimedRow(name, row, target, gigabytes=45)
+    if timing.on_gpu():
+        name, config = (
+            "Qwen3-8B LoRA step 1×32768",
+            dataclasses.replace(QWEN3_8B, max_positions=32768),
+        )
+        yield SelfTimedRow(name, unprepared(long_lora_step, name, config, 32768), gigabytes=60)

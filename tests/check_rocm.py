@@ -24,7 +24,8 @@ MATRIX_KERNELS = {
     "paged prefill": r"::PrefillKernel<",
     "dense attention": r"::PassKernel<",
     "sparse attention": r"::SparseAttentionKernel<",
-    "small-batch linear": r"::MatmulKernel<",
+    "small-batch linear": r"::FewTokensKernel<",
+    "matrix product": r"::GemmKernel<",
     "small-batch dense linear": r"::DenseKernel<",
 }
 # Those that must also fit in their registers.
