@@ -236,7 +236,7 @@ __global__ void __launch_bounds__(MaxThreads(L::kThreads), L::kResident)
 // Whether a dense factor suits these kernels, which number its chunks with 32 bits.
 inline bool Suits(const Factor& factor, DType dtype) {
   return factor.aligned && factor.dense.dtype == dtype && dtype != DType::kFloat32 &&
-         int64_t{factor.lines} * (factor.width / 8) <= UINT32_MAX;
+         int64_t{factor.lines} * (factor.width / 8) < UINT32_MAX;
 }
 
 // `has_whole_steps` says that every sum has a multiple of kStep terms. Returns false on other GPUs.

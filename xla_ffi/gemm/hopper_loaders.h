@@ -63,30 +63,44 @@ struct Dense : Slots<kSize, kTransposed, kStep, kSlots, kThreads> {
         SyncWarp();
       });
     }
-    constexpr int kPassLines = kThreads / 8, kPasses = Base::kLines / kPassLines;
-    const int own = thread % 8 * 8, chunks = from.width / 8;
+    // A warp takes kWarpLines lines. Each lane looks up a few, and eight lanes copy one together.
+    constexpr int kWarpLines = Base::kLines * kWarpSize / kThreads;
+    constexpr int kLookups = CeilDiv(kWarpLines, kWarpSize), kPanels = kTransposed ? kSize / kStep : 1;
+    constexpr uint32_t kNone = UINT32_MAX;
+    const int first_line = thread / kWarpSize * kWarpLines, chunks = from.width / 8;
     const Chunk* values = static_cast<const Chunk*>(from.dense.data);
     for_tiles([&](Window window, int terms, auto) {
-      int32_t lines[kPasses];
-      for (int term = 0; term < terms; term += kStep, ++use) {
+      uint32_t starts[kLookups];
+      const auto look_up = [&](int first) {
 #pragma unroll
-        for (int pass = 0; (kTransposed || term == 0) && pass < kPasses; ++pass) {
-          lines[pass] = from.Line(window, term + pass * kPassLines + thread / 8);
+        for (int i = 0; i < kLookups; ++i) {
+          const int32_t line = from.Line(window, first + first_line + i * kWarpSize + Lane());
+          starts[i] = line == kNoLine ? kNone : uint32_t(line) * chunks;
         }
-        char* to = reinterpret_cast<char*>(Slot(slots, use).At(thread / 8, own));
+      };
+      look_up(0);
+#pragma unroll 1
+      for (int term = 0; term < terms; term += kStep, ++use) {
+        const typename Base::Shared to{Slot(slots, use).data + first_line * 2 * kStep};
+        const int first = (kTransposed ? window.first_column : term) / 8 + Lane() % 8;
+        const Chunk* columns = values + (first < chunks ? first : 0);
         Barrier& filled = ring.WaitForRoom(use);
-        const int first = ((kTransposed ? window.first_column : term) + own) / 8;
 #pragma unroll
-        for (int i = 0; i < kPasses * (kTransposed ? kSize / kStep : 1); ++i) {
-          const int pass = i % kPasses, chunk = first + i / kPasses * 8;
-          // What a slot holds for results outside the tile does not matter, but terms must be zero.
-          const bool has_line = lines[pass] != kNoLine, has_column = chunk < chunks;
-          if (!(kTransposed ? has_column : has_line)) continue;
-          const bool has_term = kTransposed ? has_line : has_column;
-          const uint32_t at = has_term ? uint32_t(lines[pass]) * chunks + chunk : 0;
-          CopyChunkAsync(to + i * kPassLines * 2 * kStep, values + at, has_term ? kChunkBytes : 0);
+        for (int line = 0; line < kWarpLines; line += 4) {
+          const uint32_t start = Shuffle(starts[line / kWarpSize], line % kWarpSize + Lane() / 8);
+          const bool has_line = start != kNone;
+          const Chunk* own = columns + (kTransposed && !has_line ? 0 : start);
+#pragma unroll
+          for (int panel = 0; panel < kPanels; ++panel) {
+            // What a slot holds for results outside the tile does not matter, but terms must be 0.
+            const bool has_column = first + panel * 8 < chunks;
+            if (!(kTransposed ? has_column : has_line)) continue;
+            CopyChunkAsync(to.Within(line, panel * 2 * kStep, Lane() / 8, Lane() % 8 * kChunkBytes),
+                           own + panel * 8, (kTransposed ? has_line : has_column) ? kChunkBytes : 0);
+          }
         }
         filled.ArriveWithCopies();
+        if (kTransposed) look_up(term + kStep);
       }
     });
     CommitCopies(), WaitForCopies<0>();
