@@ -10,7 +10,10 @@ def is_portable() -> bool:
     return os.environ.get("JAXKERNELS_GPU_ISA") == "portable"
 
 
+def _capabilities() -> set[str]:
+    return {getattr(device, "compute_capability", "") for device in jax.local_devices()}
+
+
 def may_be_hopper() -> bool:
     """True also where there is no GPU to ask. Any GPU can run what is chosen for Hopper."""
-    kinds = {getattr(device, "compute_capability", "") for device in jax.local_devices()}
-    return bool(kinds & {"", "9.0"})
+    return bool(_capabilities() & {"", "9.0"})

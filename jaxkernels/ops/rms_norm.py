@@ -23,8 +23,9 @@ def weight_grad_shape(weight: Shaped | None, wanted: bool) -> Shaped | None:
     return like(weight, dtype=jnp.promote_types(weight.dtype, jnp.float32))
 
 
-def _backward_shapes(y_grad: Shaped, weight: Shaped | None, wrt: tuple[str, ...], **_: Any) -> Any:
-    return {"x_grad": y_grad, "weight_grad": weight_grad_shape(weight, "weight" in wrt)}
+def _backward_shapes(y_grad: Shaped, weight: Any, gate: Any, wrt: tuple[str, ...], **_: Any) -> Any:
+    weight_grad = weight_grad_shape(weight, "weight" in wrt)
+    return {"x_grad": y_grad, "weight_grad": weight_grad, "gate_grad": gate}
 
 
 def _backward_scratch(backend: str, y_grad: Shaped, wrt: tuple[str, ...], **_: Any) -> Any:
@@ -41,19 +42,22 @@ def _backward_scratch(backend: str, y_grad: Shaped, wrt: tuple[str, ...], **_: A
 
 def _backward_reference(
     saved: str, y_grad: jax.Array, total_grad: jax.Array | None, wrt: tuple[str, ...], **named: Any
-) -> tuple[jax.Array, jax.Array | None]:
-    x, weight = named.pop(saved), named.pop("weight")
-    x_grad, weight_grad = gradients(partial(reference.rms_norm, **named), y_grad, x, weight)
+) -> tuple[jax.Array | None, ...]:
+    def norm(x: jax.Array, weight: Any, gate: Any) -> jax.Array:
+        return reference.rms_norm(x, weight, gate=gate, **named)
+
+    x, weight, gate = (named.pop(name) for name in (saved, "weight", "gate"))
+    x_grad, weight_grad, gate_grad = gradients(norm, y_grad, x, weight, gate)
     if total_grad is not None:
         x_grad += widen(total_grad)
-    return x_grad.astype(x.dtype), weight_grad
+    return x_grad.astype(x.dtype), weight_grad, None if gate is None else gate_grad.astype(x.dtype)
 
 
 def _backward(name: str, saved: str) -> Op:
     return Op(
         f"{name}_backward",
-        operands={saved: _ROWS, "weight": "_", "y_grad": _ROWS, "total_grad": _ROWS},
-        results={"x_grad": _ROWS, "weight_grad": "_ | ..."},
+        operands={saved: _ROWS, "weight": "_", "gate": _ROWS, "y_grad": _ROWS, "total_grad": _ROWS},
+        results={"x_grad": _ROWS, "weight_grad": "_ | ...", "gate_grad": _ROWS},
         shapes=_backward_shapes,
         reference=partial(_backward_reference, saved),
         scratch=_backward_scratch,
@@ -62,11 +66,11 @@ def _backward(name: str, saved: str) -> Op:
 
 _RMS_NORM = Op(
     "rms_norm",
-    operands={"x": _ROWS, "weight": "_", "residual": _ROWS},
+    operands={"x": _ROWS, "weight": "_", "residual": _ROWS, "gate": _ROWS},
     results={"y": _ROWS},
     shapes=lambda x, **_: {"y": x},
     reference=reference.rms_norm,
-    backward=Backward(_backward("rms_norm", "x"), {"x": "x_grad", "weight": "weight_grad"}),
+    backward=Backward(_backward("rms_norm", "x"), {name: f"{name}_grad" for name in ("x", "weight", "gate")}),
 )
 
 _ADD_RMS_NORM = Op(
@@ -90,7 +94,7 @@ def norm_options(check: Checker, eps: float, weight_offset: float) -> dict[str, 
     }
 
 
-@public(traced=("residual",))
+@public(traced=("residual", "gate"))
 def rms_norm(
     x: ArrayLike,
     weight: ArrayLike | None = None,
@@ -98,18 +102,22 @@ def rms_norm(
     eps: float = 1e-6,
     weight_offset: float = 0.0,
     residual: ArrayLike | None = None,
+    gate: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """`x / sqrt(mean(x²) + eps) · (weight + weight_offset)` over the last axis.
 
     Without a weight there is no scaling. Gemma has `weight_offset=1`.
 
-    `residual`, of the shape and type of `x`, is added to the result before it is rounded.
+    `residual`, of the shape and type of `x`, is added to the result before it is rounded. Or
+    the result is multiplied by `silu(gate)`, with `gate` like `x`.
     """
     check = Checker("rms_norm")
     x = check.floats("x", x, min_rank=1)
+    check.that(gate is None or residual is None, "gate", "be None with a residual", "both")
     return _RMS_NORM(
         x=x,
+        gate=None if gate is None else check.matching("gate", gate, x),
         residual=None if residual is None else check.matching("residual", residual, x),
         weight=check.weight("weight", weight, x.shape[-1]),
         implementation=implementation,

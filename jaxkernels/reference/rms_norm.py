@@ -12,11 +12,14 @@ def rms_norm(
     eps: float,
     weight_offset: float,
     residual: jax.Array | None = None,
+    gate: jax.Array | None = None,
 ) -> jax.Array:
     wide = widen(x)
     y = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps)
     if weight is not None:
         y *= jnp.expand_dims(weight.astype(y.dtype) + weight_offset, range(x.ndim - 1))
+    if gate is not None:
+        y *= jax.nn.silu(widen(gate))
     return (y if residual is None else y + widen(residual)).astype(x.dtype)
 
 

@@ -162,9 +162,9 @@ def test_jvp_second_derivatives_and_per_example_gradients(case, rng):
 @over([case for case in CASES if case.inference_only])
 def test_cache_ops_refuse_derivatives(case, rng):
     args = case.arguments(rng, TOKENS)
-    with pytest.raises(TypeError, match=r"no derivative.*attention"):
+    with pytest.raises(TypeError, match=r"no derivative.*to train, use"):
         gradient(case)(*args)
-    with pytest.raises(TypeError, match=r"no derivative.*attention"):
+    with pytest.raises(TypeError, match=r"no derivative.*to train, use"):
         jax.eval_shape(gradient(case, wrap=jax.vmap), *stack([args]))
 
 
@@ -224,7 +224,7 @@ def test_other_platforms_get_the_reference(case, rng):
     assert "@jaxkernels_" not in traced.lower(lowering_platforms=("tpu",)).as_text()
 
 
-@over([case for case in CASES if not case.name.startswith("paged_attention")])
+@over([case for case in CASES if not case.name.startswith(("paged_", "latent_"))])
 def test_export_for_any_number_of_tokens(case, rng):
     if case.name == "linear_quantised" and (emulator.LANES or jax.default_backend() != "cpu"):
         pytest.skip("a GPU picks its kernel by the number of tokens")

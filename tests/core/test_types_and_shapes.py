@@ -23,6 +23,8 @@ from tests.core.test_transformations import (
 from tests.support import assert_rows_close, assert_same_bits, f64, normal, strict_promotion
 
 BY_NAME = {case.name: case for case in CASES}
+# The arguments that are segment ids, which may be booleans, and are no indices.
+LABELS = {"attention": 3, "causal_conv1d": 3, "gated_delta_rule": 5}
 
 
 def converted(args, old, new):
@@ -62,7 +64,7 @@ def test_strict_promotion_changes_nothing(case, implementation, rng):
         assert jax.jit(function).lower(*args).as_text() == expected
 
 
-@over([case for case in CASES if case.name != "attention"])  # whose ids are not indices
+@over([case for case in CASES if case.name not in LABELS])
 def test_an_index_beyond_int32_is_out_of_range(case, rng):
     args = case.arguments(rng, TOKENS)
     if any(map(is_indices, jax.tree.leaves(args))):
@@ -112,6 +114,7 @@ def test_float32_products_never_become_tf32(case, platform, rng, monkeypatch):
 
 # These always have a token axis.
 WITH_ROWS = ("paged_attention", "paged_attention_prefill", "quantize_dequantize")
+WITH_ROWS += ("latent_attention", "recurrent_steps")
 
 
 @over([case for case in CASES if case.name not in WITH_ROWS])
@@ -134,7 +137,7 @@ def test_a_wrong_type_is_an_error_that_names_the_op_and_the_type(case, rng):
     args = case.arguments(rng, TOKENS)
     for i, array in enumerate(args):
         if isinstance(array, np.ndarray) and (case.name, i) != ("attention_masked", 3):  # any type
-            dtype = "float32" if (case.name, i) == ("attention", 3) else "bool"  # as labels may be
+            dtype = "float32" if LABELS.get(case.name) == i else "bool"
             wrong = (*args[:i], array.astype(dtype), *args[i + 1 :])
             with pytest.raises(TypeError, match=rf"^[\w.]+: \S+ must .*, got {dtype}"):
                 jax.eval_shape(case.function, *wrong)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxkernels as jk
+from jaxkernels._core import gpus
 from jaxkernels.ops.attention import cudnn
 from tests.ops.test_attention import assert_gradients_close, both_passes
 from tests.support import compile_for, kernels
@@ -18,7 +19,7 @@ OURS = [["attention"], ["attention_backward"]]
 
 
 def pretend_gpu(monkeypatch, capability):
-    monkeypatch.setattr(cudnn, "_capabilities", lambda: {capability})
+    monkeypatch.setattr(gpus, "_capabilities", lambda: {capability})
     jax.clear_caches()
 
 

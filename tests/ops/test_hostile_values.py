@@ -69,7 +69,8 @@ def test_a_bad_index_gives_what_the_reference_does(case, rng):
     check_against_reference(case, np.int32, INDICES, rng)
 
 
-@cases_with(np.float32, but=("attention", "attention_masked"))  # which may pass on a hidden NaN
+# These may pass on a hidden NaN.
+@cases_with(np.float32, but=("attention", "attention_masked", "gated_delta_rule"))
 def test_a_nan_reaches_what_it_does_in_the_reference(case, rng):
     check_against_reference(case, np.float32, [np.nan] * 4, rng)
 

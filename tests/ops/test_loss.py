@@ -192,7 +192,9 @@ def lowered_for_cuda(function, tokens, width=1024):
 def test_the_gradient_takes_three_products_and_a_gpu_holds_under_a_gigabyte_of_logits():
     text = lowered_for_cuda(jax.value_and_grad(jk.linear_cross_entropy, (0, 1)), 16384, 64)
     assert text.count("dot_general") + text.count("@jaxkernels_head_logprobs") == 3
-    chunks = re.findall(r"tensor<(\d+)x(?:1x)?151936x\D+(\d+)>", text)
+    # Those that a kernel or a product takes or gives. JAX leaves casts that nothing reads.
+    calls = "".join(re.findall(r"(?:custom_call|dot_general).*", text))
+    chunks = re.findall(r"tensor<(\d+)x(?:1x)?151936x\D+(\d+)>", calls)
     assert sum(int(tokens) * 151936 * int(bits) / 8 for tokens, bits in set(chunks)) < 1e9
 
 

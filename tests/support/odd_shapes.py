@@ -13,6 +13,7 @@ import numpy as np
 
 import jaxkernels as jk
 from jaxkernels.arrays.block_formats import FORMATS
+from jaxkernels.ops.recurrent.gated_delta_rule import gated_delta_net_step as net_step
 from tests.support import TOLERANCE, normal
 from tests.support.attention_oracle import random_dsv4_cache, to_layout
 from tests.support.cases.linear import host_copy, host_tensor
@@ -92,6 +93,18 @@ class Draw:
             scales = {"k_scale": per_head, "v_scale": np.asarray(0.5, np.float32)}
         return jk.KVCache(*to_layout(k, v, layout), layout=layout, **scales)
 
+    def latent_cache(self, *shape):
+        value_dim = self.one_of(max(shape[-1] - 8, 1), shape[-1], 1, min(shape[-1], 512))
+        return jk.LatentCache(self.floats(*shape), value_dim=value_dim)
+
+    def ragged(self, pool):
+        """The number of tokens, and `slots`, `context_lens` and `query_starts`."""
+        sequences, tokens = self.integer(1, pool), self.maybe(self.one_of(*SIZES[:-2]))
+        starts = tokens and np.sort(np.append(np.int32(0), self.indices(tokens + 1, sequences)))
+        counts = np.diff(starts) if tokens else np.ones(sequences, np.int32)
+        slots = self.rng.permutation(pool)[:sequences].astype(np.int32)
+        return tokens or sequences, (slots, counts + self.indices(3, sequences), starts)
+
     def score_options(self):
         return {"window": self.one_of(70, None, 1, 5, None), "softcap": self.one_of(3.0, None)}
 
@@ -103,8 +116,10 @@ class Draw:
 def rms_norm(d):
     x = d.floats(*d.tokens(), d.one_of(*WIDTHS))
 
-    def function(x, weight, residual, implementation):
-        return jk.rms_norm(x, weight, eps=0.01, residual=residual, implementation=implementation)
+    second = d.one_of("gate", "residual")
+
+    def function(x, weight, other, implementation):
+        return jk.rms_norm(x, weight, eps=0.01, **{second: other}, implementation=implementation)
 
     return function, (x, d.maybe(d.weight(x.shape[-1])), d.maybe(d.floats(*x.shape)))
 
@@ -252,8 +267,8 @@ def dot_product_attention(d):
     return function, (q, k, v, mask, *lengths)
 
 
-def paged_attention(d):
-    (heads, kv_heads), size = d.heads(), d.one_of(*HEAD_SIZES, 1)
+def paged_attention(d, is_latent=False):
+    (heads, kv_heads), size = d.heads(), d.one_of(*HEAD_SIZES, 1, *[512, 576, 600] * is_latent)
     sequences, page_size = d.integer(1, 4), d.one_of(5, 1, 3, 16, 33, 64)
     max_pages, options = -(-d.one_of(70, 1, 17, 300, 1100) // page_size), d.score_options()
     tokens = d.maybe(d.one_of(*SIZES[:-4]))
@@ -266,13 +281,97 @@ def paged_attention(d):
 
     return function, (
         d.floats(tokens or sequences, heads, size),
-        d.cache(9, page_size, kv_heads, size),
+        d.latent_cache(9, page_size, size) if is_latent else d.cache(9, page_size, kv_heads, size),
         d.indices(9, sequences, max_pages),
         d.indices(max_pages * page_size + 1, sequences),
         starts,
         d.maybe(np.abs(d.weight(heads)) / 8),
         d.maybe(d.weight(heads)),
     )
+
+
+def latent_attention(d):
+    return paged_attention(d, is_latent=True)
+
+
+def write_latent(d):
+    tokens, page_size, size = d.tokens(), d.one_of(5, 1, 16), d.one_of(*HEAD_SIZES, 576)
+    cache = d.latent_cache(3, page_size, size)
+    return jk.write_latent, (cache, d.floats(*tokens, size), d.slots(3 * page_size, tokens))
+
+
+def _segments(d, *tokens):
+    return d.maybe(np.cumsum(d.rng.random(tokens) < d.one_of(0.1, 0.01, 0.9), -1, np.int32))
+
+
+def _filter(d):
+    channels, taps = d.one_of(*SIZES, 1032), d.one_of(4, 1, 2, 3, 4, 8)
+    return d.weight(channels, taps), d.maybe(d.weight(channels)), d.maybe("silu")
+
+
+def causal_conv1d(d):
+    tokens, (weight, bias, activation) = (*d.one_of((2,), (), (1, 3)), d.one_of(*SIZES)), _filter(d)
+
+    def function(x, weight, bias, ids, **options):
+        return jk.causal_conv1d(x, weight, bias, activation=activation, segment_ids=ids, **options)
+
+    return function, (d.floats(*tokens, len(weight)), weight, bias, _segments(d, *tokens))
+
+
+def causal_conv1d_step(d):
+    (tokens, batch), (weight, bias, activation) = d.ragged(5), _filter(d)
+
+    def function(*args, **options):
+        options.update(query_starts=args[5], bias=args[6], activation=activation)
+        return jk.causal_conv1d_step(*args[:5], **options)
+
+    states = d.floats(5, weight.shape[1] - 1, len(weight))
+    return function, (d.floats(tokens, len(weight)), weight, states, *batch, bias)
+
+
+def _delta_inputs(d, *tokens):
+    """With keys short enough for the state to stay bounded. Also the shape of a state."""
+    key_heads, key_dim, value_dim = d.one_of(2, 1), d.one_of(*SIZES[:-3]), d.one_of(*SIZES[:-1])
+    heads = key_heads * d.one_of(2, 1, 3)
+    q, k = d.floats(2, *tokens, key_heads, key_dim) * np.asarray(0.4 * key_dim**-0.5, d.dtype)
+    gates = -np.abs(d.weight(*tokens, heads)) / 8, d.rng.random((*tokens, heads), np.float32)
+    return (q, k, d.floats(*tokens, heads, value_dim), *gates), (heads, key_dim, value_dim)
+
+
+def gated_delta_rule(d):
+    batch = d.one_of((2,), (), (1, 1))
+    inputs, state = _delta_inputs(d, *batch, d.one_of(*SIZES[:-1]))
+    options = {"normalize_qk": not d.flag() and state[1] > 3, "return_state": not d.flag()}
+
+    def function(*args, implementation):
+        more = {"segment_ids": args[5], "initial_state": args[6], "implementation": implementation}
+        return jk.gated_delta_rule(*args[:5], **options, **more)
+
+    ids = _segments(d, *inputs[0].shape[:-2])
+    return function, (*inputs, ids, d.maybe(normal(d.rng, (*batch, *state))))
+
+
+def gated_delta_rule_step(d):
+    tokens, batch = d.ragged(5)
+    (inputs, state), normalizes = _delta_inputs(d, tokens), d.flag()
+
+    def function(*args, **options):
+        options.update(query_starts=args[-1], normalize_qk=normalizes)
+        return jk.gated_delta_rule_step(*args[:-1], **options)
+
+    return function, (*inputs, normal(d.rng, (5, *state)), *batch)
+
+
+def gated_delta_net_step(d):
+    tokens, batch = d.ragged(5)
+    inputs, state = _delta_inputs(d, tokens)
+    qkv = np.concatenate([x.reshape(tokens, -1) for x in inputs[:3]], 1)
+    gates = d.floats(tokens, 2 * state[0]), d.weight(state[0]), d.weight(state[0])
+
+    def function(*args, **options):
+        return net_step(*args[:-1], query_starts=args[-1], **options)
+
+    return function, (qkv, *gates, normal(d.rng, (5, *state)), *batch)
 
 
 def dsv4_q_norm_rope(d):
@@ -476,8 +575,11 @@ SMOOTH += [geglu, attention, dot_product_attention, dsv4_q_norm_rope, linear, li
 SMOOTH += [linear_transposed, linear_fp8, linear_logprobs, linear_cross_entropy]
 SMOOTH += [route, experts, ragged_dot]
 QUANTISED = [linear_quantised, linear_fp8]
+SMOOTH += [causal_conv1d, gated_delta_rule]
 DRAWS = [*SMOOTH, argmax, sample, rope_qkv_to_cache, write_kv, paged_attention, dsv4_indexer_q]
 DRAWS += [dsv4_k_norm_rope_store, dsv4_read_cache, dsv4_sparse_attention]
+DRAWS += [latent_attention, write_latent, causal_conv1d_step]
+DRAWS += [gated_delta_rule_step, gated_delta_net_step]
 DRAWS += [quantize, dequantize, embedding, linear_fused]
 
 

@@ -13,6 +13,8 @@ inline constexpr int kMaxAttentionIndex = INT32_MAX - (1 << 16);
 
 // On a GPU, heads are padded to a power of two from this, and a partial row has some floats more.
 inline constexpr int kNarrowestTile = 64, kPartialPadding = 4;
+// Latent heads, and others too large for one warp, are padded to these.
+inline constexpr int kWideKeyDim = 576, kWideValueDim = 512;
 // A GPU's decode takes a sequence with several queries if they fit this many rows of a KV head.
 inline constexpr int kDecodeRows = 16;
 // The fewest keys in a piece of a context that a GPU's prefill has cut.
@@ -43,7 +45,7 @@ struct QueryBlock {
 struct AttentionArgs {
   DType dtype;
   const void* q;  // [batches, tokens, heads, head_dim]
-  void* out;
+  void* out;      // [batches, tokens, heads, value_dim]
   float* lse;  // [batches, tokens, heads]
   PagedCache cache;
   int batches, tokens, sequences, heads, group;
@@ -63,6 +65,7 @@ struct AttentionArgs {
   int64_t scratch_rows = 0, scratch_floats = 0, partial_floats = 0;
 
   JK_INLINE int AllSequences() const { return batches * sequences; }
+  bool MayPrefill() const { return starts && sequences > 0 && tokens > decode_queries; }
 
   // Malformed starts give sequences that stay within their own batch.
   JK_INLINE Sequence Describe(int s) const {

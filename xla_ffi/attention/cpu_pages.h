@@ -12,8 +12,8 @@ inline Arenas ArenasOf(const AttentionArgs& args) {
 }
 
 inline Queries QueriesOf(const AttentionArgs& args) {
-  const int dim = args.cache.head_dim;
-  return {args.dtype, args.q, args.out, args.lse, args.heads, dim, dim, args.sinks};
+  const PagedCache& cache = args.cache;
+  return {args.dtype, args.q, args.out, args.lse, args.heads, cache.head_dim, cache.value_dim, args.sinks};
 }
 
 // One row of a block: its place in q, out and lse, and in its sequence.

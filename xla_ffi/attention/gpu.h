@@ -52,6 +52,10 @@ struct Format {
   static constexpr bool kInterleaved = kFp8 && !kFloat32;
 };
 
+// The results of wide heads. Their kernel applies a cache's scales itself.
+template <typename T>
+using WideSums = Format<T, T, kWideValueDim>;
+
 template <typename Visitor>
 void VisitHeadDim(int head_dim, Visitor&& visit) {
   if (head_dim <= kNarrowestTile) return visit(std::integral_constant<int, kNarrowestTile>{});
@@ -69,6 +73,17 @@ void VisitFormat(const AttentionArgs& args, Visitor&& visit) {
       return visit(Format<T, T, decltype(dim)::value>{});
     });
   });
+}
+
+JK_DEVICE float ReadElement(const PagedArray& array, DType dtype, int64_t i) {
+  if (dtype == DType::kFp8) return ToFloat(static_cast<const Fp8*>(array.data)[i]);
+  if (dtype == DType::kFp8Fnuz) return ToFloat(static_cast<const Fp8Fnuz*>(array.data)[i]);
+  return AnyFloats{array.data, dtype}[i];
+}
+
+// Whether a head is latent, or too large for one warp's registers.
+inline bool IsWide(const PagedCache& cache) {
+  return cache.is_latent || cache.head_dim > kMaxTiledHeadDim;
 }
 
 TiledArgs ForTiles(const AttentionArgs& args);

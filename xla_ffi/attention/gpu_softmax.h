@@ -186,8 +186,8 @@ JK_DEVICE void StoreQuad(const TiledArgs& args, int64_t at, const Floats<4>& val
 // Elements d to d + 3 of an output row, as far as they exist.
 template <typename F>
 JK_DEVICE void StoreOutput(const TiledArgs& args, int index, int d, const Floats<4>& values) {
-  const int count = args.cache.head_dim - d;
-  const int64_t at = int64_t{index} * args.cache.head_dim + d;
+  const int count = args.cache.value_dim - d;
+  const int64_t at = int64_t{index} * args.cache.value_dim + d;
   if (args.whole_query_chunks && count > 0) return StoreQuad<F>(args, at, values);
 #pragma unroll
   for (int i = 0; i < 4; ++i) {

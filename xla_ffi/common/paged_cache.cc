@@ -50,11 +50,21 @@ PagedCache ReadPagedCache(const Call& call, DType activations) {
           "a cache axis is too long");
 
   cache.dtype = k.dtype;
-  cache.heads = heads, cache.page_size = page_size, cache.head_dim = head_dim;
+  cache.heads = heads, cache.page_size = page_size, cache.head_dim = cache.value_dim = head_dim;
   cache.k.data = k.data, cache.v.data = v.data;
   SetScales(cache.k, call.OptionalIn("k_scale"), cache.heads);
   SetScales(cache.v, call.OptionalIn("v_scale"), cache.heads);
   return cache;
+}
+
+PagedCache LatentPages(const Buffer& rows, DType activations, int64_t value_dim) {
+  const int64_t page_size = rows.dim(1), dim = rows.dim(2);
+  Require(page_size > 0 && Max(page_size, dim) < (1 << PagedArray::kWholeHead),
+          "a page must hold a token, and no axis of it be too long");
+  Require(value_dim > 0 && value_dim <= dim, "value_dim is out of range");
+  PagedArray array{rows.Expect(activations, rows.dim(0) * page_size * dim).data};
+  array.token_stride = dim, array.page_stride = page_size * dim;
+  return {array, array, rows.dtype, rows.dim(0), int(page_size), 1, int(dim), int(value_dim), true};
 }
 
 }  // namespace jk

@@ -5,6 +5,7 @@
 
 namespace jk {
 
+struct Buffer;
 class Call;
 
 // Element d of a head lies at Row(...) + Element(d). A head is cut into runs of 2^run_shift
@@ -33,11 +34,14 @@ struct PagedCache {
   PagedArray k, v;
   DType dtype = DType::kOther;
   int64_t pages = 0;
-  int page_size = 1, heads = 0, head_dim = 0;
+  int page_size = 1, heads = 0, head_dim = 0, value_dim = 0;
+  bool is_latent = false;  // A value is then the start of its key.
 };
 
 // Reads the operands k_cache, v_cache, k_scale and v_scale and the option layout, and checks that
 // they agree and that the cache holds `activations` or FP8.
 PagedCache ReadPagedCache(const Call& call, DType activations);
+// The same for a latent cache's rows, [pages, page_size, dim].
+PagedCache LatentPages(const Buffer& rows, DType activations, int64_t value_dim);
 
 }  // namespace jk

@@ -97,6 +97,8 @@ JK_INLINE Floats Exp(Floats x) {
   return (series * r + 1.0f) * Floats(Uints(shifted) << 23);
 }
 
+JK_INLINE Floats Sigmoid(Floats x) { return 1.0f / (1.0f + Exp(-x)); }
+
 JK_INLINE Floats Tanh(Floats x) {
   const Floats square = x * x;
   Floats series = square * (62.0f / 2835) - 17.0f / 315;

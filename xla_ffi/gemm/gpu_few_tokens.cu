@@ -32,7 +32,7 @@ struct Plan {
 };
 
 // A chunk's place in its token's part of a buffer, which spares readers from bank conflicts.
-JK_DEVICE int Swizzled(int token, int chunk) { return chunk ^ (chunk >> 3 & 1 | (token & 1) << 1); }
+JK_DEVICE int Swizzled(int token, int chunk) { return chunk ^ ((chunk >> 3 & 1) | (token & 1) << 1); }
 
 // One thread's share of bringing x to shared memory, a round at a time.
 class Input {
@@ -44,7 +44,7 @@ class Input {
 
   JK_DEVICE Input(const ProductJob& job, const Plan& plan, const ResultTile& tile) {
     token_ = threadIdx.x >> plan.token_shift, threads_ = 1 << plan.token_shift;
-    own_ = token_ < tile.rows ? threadIdx.x & threads_ - 1 : INT32_MAX;
+    own_ = token_ < tile.rows ? threadIdx.x & (threads_ - 1) : INT32_MAX;
     row_ = static_cast<const Values*>(job.down.dense.data) +
            int64_t{job.down.NearestLine(job.Down(tile), token_)} * (job.inputs / kPiece);
   }

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 from jax.typing import ArrayLike
 
-from jaxkernels._core import CONSTANTS, Checker, Implementation, Op, Shaped, public
+from jaxkernels._core import CONSTANTS, Checker, Implementation, Op, Shaped, like, public
 from jaxkernels.arrays.kv_cache import CACHE_AXES, INFERENCE_ONLY, KVCache, cache_arguments
+from jaxkernels.arrays.latent_cache import LatentCache, latent_rows
 from jaxkernels.ops.attention import shared
 from jaxkernels.reference.attention import paged_attention as reference
 
@@ -19,62 +20,87 @@ _CPU_PIECES = 64  # decode splits contexts until there are this many tasks
 def _scratch(
     backend: str,
     q: Shaped,
-    v_cache: Shaped,
+    kv_heads: int,
+    page_size: int,
+    tile_dim: int,
     block_tables: Shaped,
     query_starts: Shaped | None,
-    layout: str,
     **_: Any,
 ) -> dict[str, Shaped]:
     """Room for the partial sums of split contexts. It does not grow with the cache."""
     heads, head_dim = q.shape[-2:]
-    cache = KVCache.tree_unflatten(layout, (None, v_cache, None, None))  # type: ignore[arg-type]
     sequences = max(math.prod(block_tables.shape[:-1]), 1)
-    capacity = max(block_tables.shape[-1] * cache.page_size, 1)
+    capacity = max(block_tables.shape[-1] * page_size, 1)
     if backend == "cpu":
         most = capacity // CONSTANTS["attention_cpu_min_piece_keys"]
-        pieces = min(_CPU_PIECES // (sequences * cache.num_kv_heads), most)
+        pieces = min(_CPU_PIECES // (sequences * kv_heads), most)
         piece = shared.cpu_padded_dim(head_dim) + CONSTANTS["attention_cpu_piece_statistics"]
         size = sequences * heads * pieces * piece
         partials = {"partials": shared.floats(size)} if pieces > 1 else {}
         return {"scratch": shared.cpu_scratch(head_dim), **partials}
-    workers = min(max(_GPU_BLOCKS // cache.num_kv_heads, 1), sequences * -(-capacity // 64))
-    padded_dim = max(CONSTANTS["attention_narrowest_tile"], 1 << (head_dim - 1).bit_length())
+    group, tokens = heads // kv_heads, 1 if query_starts is None else q.shape[-3]
+    blocks = kv_heads * -(-group // CONSTANTS["attention_decode_rows"])  # of a worker
+    workers = min(max(_GPU_BLOCKS // blocks, 1), sequences * -(-capacity // 64))
     padding = CONSTANTS["attention_partial_padding"]
-    group, tokens = heads // cache.num_kv_heads, 1 if query_starts is None else q.shape[-3]
     decoded = max(min(CONSTANTS["attention_decode_rows"] // group, tokens), 1)
-    row = padded_dim + padding
+    row = tile_dim + padding
     scratch = {"scratch": shared.floats(workers, padding + 2 * decoded * heads * row)}
     if tokens > decoded and capacity >= 2 * CONSTANTS["attention_shortest_piece"]:
         # Prefill cuts as many pieces as it has room for, of a block of up to 128 rows.
-        scratch["partials"] = shared.floats(_GPU_PIECES * min(tokens * group, 128) * row)
+        rows = 32 if tile_dim >= CONSTANTS["attention_widest_tile"] else 128
+        scratch["partials"] = shared.floats(_GPU_PIECES * min(tokens * group, rows) * row)
     return scratch
 
 
-# The token axes are those that `vmap` adds: whole batches that share the cache.
-_PAGED_ATTENTION = Op(
+def _kv_scratch(backend: str, v_cache: Shaped, layout: Any, **rest: Any) -> dict[str, Shaped]:
+    cache = KVCache.tree_unflatten(layout, (None, v_cache, None, None))
+    tile_dim = max(CONSTANTS["attention_narrowest_tile"], 1 << (cache.head_dim - 1).bit_length())
+    sizes: Any = {"kv_heads": cache.num_kv_heads, "page_size": cache.page_size}
+    return _scratch(backend, **sizes, tile_dim=min(tile_dim, CONSTANTS["attention_widest_tile"]), **rest)
+
+
+def _latent_scratch(backend: str, cache: Shaped, **rest: Any) -> dict[str, Shaped]:
+    tile_dim = CONSTANTS["attention_widest_tile"]
+    return _scratch(backend, kv_heads=1, page_size=cache.shape[1], tile_dim=tile_dim, **rest)
+
+
+def _latent_shapes(q: Shaped, value_dim: int, **_: Any) -> dict[str, Shaped]:
+    return shared.out_and_lse(like(q, shape=(*q.shape[:-1], value_dim)))
+
+
+def _op(name: str, cache_axes: dict[str, Any], **functions: Any) -> Op:
+    """The token axes are those that `vmap` adds: whole batches that share the cache."""
+    batch = {"block_tables": "... _ _", "context_lens": "... _", "query_starts": "... _"}
+    return Op(
+        name,
+        operands={"q": "... _ G _", **cache_axes, **batch, "alibi_slopes": "G", "sinks": "G"},
+        results={"out": "... _ G _", "lse": "... _ G"},
+        no_derivative=INFERENCE_ONLY,
+        read_early=tuple(batch),
+        **functions,
+    )
+
+
+_PAGED_ATTENTION = _op(
     "paged_attention",
-    operands={
-        "q": "... _ G _",
-        **CACHE_AXES,
-        "block_tables": "... _ _",
-        "context_lens": "... _",
-        "query_starts": "... _",
-        "alibi_slopes": "G",
-        "sinks": "G",
-    },
-    results={"out": "... _ G _", "lse": "... _ G"},
+    CACHE_AXES,
     shapes=shared.out_and_lse,
     reference=reference.paged_attention,
-    no_derivative=INFERENCE_ONLY,
-    scratch=_scratch,
-    read_early=("block_tables", "context_lens", "query_starts"),
+    scratch=_kv_scratch,
+)
+_LATENT_ATTENTION = _op(
+    "latent_attention",
+    {"cache": "_ _ _"},
+    shapes=_latent_shapes,
+    reference=reference.latent_attention,
+    scratch=_latent_scratch,
 )
 
 
 @public(traced=("query_starts", "alibi_slopes", "sinks"))
 def paged_attention(
     q: ArrayLike,
-    cache: KVCache,
+    cache: KVCache | LatentCache,
     block_tables: ArrayLike,
     context_lens: ArrayLike,
     *,
@@ -92,6 +118,7 @@ def paged_attention(
     Args:
       q: `[S, H, D]` to decode, or `[T, H, D]` with `query_starts`.
       cache: the keys and values. Head `h` reads KV head `h // (H/G)`.
+        All heads read the same rows of a `LatentCache`, and the result has its `value_dim`.
       block_tables: `[S, max_pages]`, each sequence's page ids.
       context_lens: `[S]`, counting the new tokens.
       query_starts: `[S + 1]`, from 0 and never falling. Sequence `s` owns the rows of `q` from
@@ -111,8 +138,13 @@ def paged_attention(
     check = Checker("paged_attention")
     q = check.floats("q", q)
     check.that(q.ndim == 3, "q", "be [tokens, heads, head_dim]", f"shape {q.shape}")
-    stored = cache_arguments(check, cache, q.dtype)
-    shared.check_heads(check, q, cache.num_kv_heads, cache.head_dim)
+    if isinstance(cache, LatentCache):
+        op = _LATENT_ATTENTION
+        stored = {"cache": latent_rows(check, cache, q.dtype), "value_dim": cache.value_dim}
+        shared.check_heads(check, q, 1, cache.dim)
+    else:
+        op, stored = _PAGED_ATTENTION, cache_arguments(check, cache, q.dtype)
+        shared.check_heads(check, q, cache.num_kv_heads, cache.head_dim)
 
     tables = check.indices("block_tables", block_tables)
     check.that(tables.ndim == 2, "block_tables", "be [sequences, max_pages]", tables.shape)
@@ -126,7 +158,7 @@ def paged_attention(
         starts = check.indices("query_starts", query_starts)
         check.shape("query_starts", starts, (len(tables) + 1,))
 
-    out, lse = _PAGED_ATTENTION(
+    out, lse = op(
         q=q,
         block_tables=tables,
         context_lens=lengths,
@@ -135,6 +167,6 @@ def paged_attention(
         sinks=check.weight("sinks", sinks, q.shape[1]),
         implementation=implementation,
         **stored,
-        **shared.score_options(check, cache.head_dim, scale, window, softcap),
+        **shared.score_options(check, q.shape[-1], scale, window, softcap),
     )
     return (out, lse) if check.flag("return_lse", return_lse) else out

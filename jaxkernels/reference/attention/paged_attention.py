@@ -71,7 +71,7 @@ def _attend(
 
     weights = weights.reshape(*grouped.shape[:2], capacity)
     v = jnp.where(visible[:, None, None], v, 0)  # A weight of 0 would not hide a NaN.
-    out = jnp.einsum("grk,kgd->grd", weights, v, precision=HIGHEST).reshape(q.shape)
+    out = jnp.einsum("grk,kgd->grd", weights, v, precision=HIGHEST).reshape(len(q), v.shape[-1])
     bad = (length < 0) | (length > capacity)
     return (
         jnp.where(bad, jnp.nan, out).astype(q.dtype),
@@ -105,3 +105,9 @@ def paged_attention(
     if len(q) <= _QUERIES_AT_ONCE:
         return jax.vmap(attend_row)(rows)
     return jax.lax.map(attend_row, rows, batch_size=_QUERIES_AT_ONCE)
+
+
+def latent_attention(cache: Array, value_dim: int, **arguments: Any) -> tuple[Array, Array]:
+    rows = cache[:, :, None]
+    stored: Any = dict(k_cache=rows, v_cache=rows[..., :value_dim], k_scale=None, v_scale=None)
+    return paged_attention(**arguments, **stored, layout="tokens_first")

@@ -39,3 +39,8 @@ def write_kv(
     return _scatter(k_cache, k, slots, k_scale, layout), _scatter(
         v_cache, v, slots, v_scale, layout
     )
+
+
+def write_latent(cache: jax.Array, rows: jax.Array, slots: jax.Array) -> jax.Array:
+    target = cache.at[jnp.divmod(slots, cache.shape[1])]
+    return target.set(rows, mode="drop", wrap_negative_indices=False)

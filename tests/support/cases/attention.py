@@ -30,6 +30,11 @@ def paged_arguments(rng, tokens, sequences):
     return normal(rng, (tokens, 4, 8)), cache, tables, lengths, normal(rng, 4)
 
 
+def latent_arguments(rng, tokens):
+    q, cache, *rest = paged_arguments(rng, tokens, tokens)
+    return q, jk.LatentCache(cache.k[0], value_dim=4), *rest
+
+
 def paged(q, cache, tables, lengths, sinks, starts=None, **options):
     return jk.paged_attention(
         q, cache, tables, lengths, sinks=sinks, query_starts=starts, **options
@@ -81,6 +86,15 @@ CASES = [
         differentiable=(0,),
         inference_only=True,
         splits={"heads": (*PAGED_HEADS, P())},
+    ),
+    Case(
+        "latent_attention",
+        paged,
+        latent_arguments,
+        token_axes=(0, None, 0, 0, None),
+        differentiable=(0,),
+        inference_only=True,
+        splits={"heads": (P(None, "x"), P(), P(), P(), P("x"))},
     ),
     Case(
         "dsv4_sparse_attention",

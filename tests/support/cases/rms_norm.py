@@ -21,6 +21,13 @@ CASES = [
         differentiable=(0, 1, 2),
     ),
     Case(
+        "rms_norm_gate",
+        lambda x, gate, weight, **options: jk.rms_norm(x, weight, gate=gate, **options),
+        lambda rng, tokens: (normal(rng, (tokens, 24)), normal(rng, (tokens, 24)), normal(rng, 24)),
+        token_axes=(0, 0, None),
+        differentiable=(0, 1, 2),
+    ),
+    Case(
         "add_rms_norm",
         jk.add_rms_norm,
         lambda rng, tokens: (normal(rng, (tokens, 24)), normal(rng, (tokens, 24)), normal(rng, 24)),

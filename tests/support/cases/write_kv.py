@@ -28,6 +28,18 @@ CASES = [
         splits={"heads": (P("x"), HEADS, HEADS, P())},
     ),
     Case(
+        "write_latent",
+        jk.write_latent,
+        lambda rng, tokens: (
+            jk.LatentCache(normal(rng, (3, 4, 24)), value_dim=16),
+            normal(rng, (tokens, 24)),
+            slots(rng, tokens),
+        ),
+        token_axes=(None, 0, 0),
+        differentiable=(1,),
+        inference_only=True,
+    ),
+    Case(
         "rope_qkv_to_cache",
         partial(jk.rope_qkv_to_cache, num_heads=4, shards=2),
         lambda rng, n: (

@@ -18,7 +18,7 @@ JK_HANDLER(dsv4_sparse_attention) {
   const Buffer q = call.In("q");
   const int64_t tokens = q.leading(2);
   AttentionArgs args;
-  args.cache.heads = 1, args.cache.head_dim = Dsv4Pages::kWidth;
+  args.cache.heads = 1, args.cache.head_dim = args.cache.value_dim = Dsv4Pages::kWidth;
   ReadAttentionArgs(call, args);
   args.batches = 1, args.tokens = args.sequences = tokens;
   args.out = call.Out("out").ExpectLike(q).data;

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
     }
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      const uint64_t votes = Ballot(is_own[i]), before = votes & (uint64_t{1} << lane) - 1;
+      const uint64_t votes = Ballot(is_own[i]), before = votes & ((uint64_t{1} << lane) - 1);
       if (is_own[i]) args.order[place + __popcll(before)] = first + i * kWarpSize + lane;
       place += __popcll(votes);
     }

@@ -76,8 +76,8 @@ class Decode {
           Absorb(scores[row], out[row], peak[row], total[row]);
         }
         if (args_.cache.v.contiguous()) {
-          ReadKeys(args_, args_.cache.v, block, key, keys, 0, tile);
-          Multiply(out, AsIs(scores), tile, block.rows, head_dim, keys, true);
+          if (!args_.cache.is_latent) ReadKeys(args_, args_.cache.v, block, key, keys, 0, tile);
+          Multiply(out, AsIs(scores), tile, block.rows, args_.cache.value_dim, keys, true);
         } else {
           const Matrix columns{tile.data, kDecodeKeys};
           ReadValueColumns(args_, block, key, keys, columns);
@@ -171,7 +171,7 @@ void PrefillBlock(const AttentionArgs& args, const QueryBlock& block, Arena aren
     const Matrix stored = split ? Matrix{tile.data, kBlockKeys} : tile;
     if (split) {
       ReadValueColumns(args, block, key, keys, stored);
-    } else {
+    } else if (!args.cache.is_latent) {
       ReadKeys(args, args.cache.v, block, key, keys, 0, stored);
     }
     const Strided values = split ? AsIs(stored) : Transposed(stored);

@@ -7,13 +7,14 @@ JK_CONSTANT(attention_narrowest_tile, kNarrowestTile);
 JK_CONSTANT(attention_partial_padding, kPartialPadding);
 JK_CONSTANT(attention_decode_rows, kDecodeRows);
 JK_CONSTANT(attention_shortest_piece, kShortestPiece);
+JK_CONSTANT(attention_widest_tile, kWideValueDim);
 
-JK_HANDLER(paged_attention) {
+static void AttendTo(const PagedCache& cache, const Call& call) {
   const Buffer q = call.In("q"), tables = call.In("block_tables");
   AttentionArgs args;
-  args.cache = ReadPagedCache(call, q.dtype);
+  args.cache = cache;
   ReadAttentionArgs(call, args);
-  args.out = call.Out("out").ExpectLike(q).data;
+  args.out = call.Out("out").Expect(q.dtype, q.leading(1) * cache.value_dim).data;
   args.lse = call.Out("lse").Expect(DType::kFloat32, q.leading(1)).as<float>();
 
   const int64_t sequences = args.batches * tables.dim(-2), width = tables.dim(-1);
@@ -32,6 +33,12 @@ JK_HANDLER(paged_attention) {
   args.partial_floats = partials.size();
   args.partials = partials.Expect(DType::kFloat32, args.partial_floats).as<float>();
   Attend(call.device, args);
+}
+
+JK_HANDLER(paged_attention) { AttendTo(ReadPagedCache(call, call.In("q").dtype), call); }
+
+JK_HANDLER(latent_attention) {
+  AttendTo(LatentPages(call.In("cache"), call.In("q").dtype, call.Int("value_dim")), call);
 }
 
 }  // namespace jk

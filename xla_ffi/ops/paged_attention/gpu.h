@@ -11,6 +11,8 @@ void Decode(const Device& device, const TiledArgs& args);
 // own.
 void Prefill(const Device& device, const TiledArgs& args);
 bool PrefillOnHopper(const Device& device, const TiledArgs& args);
+// Both kinds of sequence, for wide heads. It returns false if they are too wide, or not aligned.
+bool AttendWide(const Device& device, const TiledArgs& args);
 // Padding, malformed starts and unfinished rows; or, with `every_row`, all of the work.
 void FinishRows(const Device& device, const TiledArgs& args, bool every_row);
 

@@ -1,37 +1,12 @@
-// Decode. The keys of all sequences, laid end to end, are cut into equal shares, one for each
-// worker; a worker is a block for each KV head. Every block finds its share from the lengths, so
-// the split needs no plan from the host. A second kernel merges the sequences that were cut.
+// Decode for heads of which one warp can hold 16. The warps of a block share out a piece's keys.
+#include "ops/paged_attention/gpu_decode.h"
+
 #include "attention/gpu_pages.h"
 #include "attention/gpu_warp.h"
 #include "ops/paged_attention/gpu.h"
-#include "ops/paged_attention/gpu_partial.h"
 
 namespace jk::gpu {
 namespace {
-
-constexpr int kUnit = 64;      // keys, the grain of a share
-constexpr int kStartCost = 1;  // what starting on a sequence costs, in units
-
-// Where the pieces of a cut sequence are. Worker w keeps its first piece, if that continues a
-// sequence, in partial 0, and a piece that starts a sequence in partial 1.
-struct alignas(16) Cut {
-  int token, queries, first_worker, pieces;
-};
-
-// A row of scratch is a Cut, then [2, decode_queries, heads] partials.
-constexpr int kCutFloats = sizeof(Cut) / sizeof(float);
-static_assert(kCutFloats == kPartialPadding);
-
-JK_DEVICE Cut& CutAt(const TiledArgs& args, int row) {
-  return *reinterpret_cast<Cut*>(args.scratch + row * args.scratch_floats);
-}
-
-template <int kDim>
-JK_DEVICE float* PartialAt(const TiledArgs& args, int worker, bool starts_sequence, int row) {
-  row += starts_sequence ? args.decode_queries * args.heads : 0;
-  return args.scratch + worker * args.scratch_floats + kCutFloats +
-         int64_t{row} * kPartialFloats<kDim>;
-}
 
 // Short rows come 32 keys at a time, which halves the work that each step repeats.
 template <typename F>
@@ -52,234 +27,70 @@ struct Shape {
   static constexpr int kWarps = kFit >= 4 ? 4 : kFit >= 2 ? 2 : 1;
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kBytes = kHeaderBytes + kWarps * kRingBytes;
-};
+  static constexpr int kRows = kTile, kResident = F::kDim <= 128 && !F::kFloat32 ? 3 : 1;
+  using Sums = F;
 
-// Tiles start at multiples of 16 keys, wherever a window does.
-JK_DEVICE int FirstTileKey(const TiledArgs& args, const Sequence& sequence) {
-  return args.FirstKey(sequence.length - sequence.queries) / kTile * kTile;
-}
+  JK_DEVICE static void Attend(const TiledArgs& args, const QueryBlock& block, char* shared);
 
-JK_DEVICE bool Decodes(const TiledArgs& args, const Sequence& sequence) {
-  return InRange(sequence.queries - 1, args.decode_queries);
-}
-
-JK_DEVICE int Units(const TiledArgs& args, const Sequence& sequence) {
-  if (!Decodes(args, sequence)) return 1;
-  return Max(CeilDiv(sequence.length - FirstTileKey(args, sequence), kUnit), 1);
-}
-
-// A worker's units, and the first sequence that they touch.
-struct Share {
-  int size, begin, end;
-  int sequence = 0, sequence_start = 0;
-
-  JK_DEVICE Share(const TiledArgs& args, int worker, int workers) {
-    const int count = args.AllSequences(), lane = Lane();
-    const auto cost = [&](int s) {
-      return s < count ? Units(args, args.Describe(s)) + kStartCost : 0;
-    };
-    int total = 0;
-#pragma unroll 2
-    for (int s = lane; s < count; s += kWarpSize) total += cost(s);
-    total = WarpReduce(total, Plus{});
-    size = CeilDiv(total, workers);
-    begin = Min(worker * size, total), end = Min(begin + size, total);
-
-    for (int passed = kWarpSize; count > 1 && passed == kWarpSize && sequence < count;) {
-      int through = cost(sequence + lane);
+  JK_DEVICE static Partial<F> Read(char* shared, int row, int d) {
+    Partial<F> sum;
 #pragma unroll
-      for (int step = 1; step < kWarpSize; step *= 2) {
-        const int earlier = Shuffle(through, Max(lane - step, 0));
-        if (lane >= step) through += earlier;
-      }
-      passed = __builtin_popcountll(Ballot(sequence_start + through <= begin));
-      const int skipped = Shuffle(through, Max(passed - 1, 0));
-      if (passed > 0) sequence += passed, sequence_start += skipped;
+    for (int warp = 0; warp < kWarps; ++warp) {
+      const auto* rows = reinterpret_cast<float*>(shared + kHeaderBytes + warp * kRingBytes);
+      sum.Add(Partial<F>::Read(rows + row * kPartialFloats<F::kDim>, d));
     }
+    return sum;
   }
 };
 
 // Leaves each warp's partial rows at the start of its ring.
 template <typename F, int kKeyTiles>
-JK_DEVICE void AttendPiece(const TiledArgs& args, const QueryBlock& block, char* shared) {
-  using S = Shape<F, kKeyTiles>;
+JK_DEVICE void Shape<F, kKeyTiles>::Attend(const TiledArgs& args, const QueryBlock& block, char* shared) {
   const int warp = threadIdx.x / kWarpSize;
-  const typename S::Queries q{shared};
-  float* undo = reinterpret_cast<float*>(shared + S::Queries::kBytes);
-  char* ring = shared + S::kHeaderBytes + warp * S::kRingBytes;
+  const Queries q{shared};
+  float* undo = reinterpret_cast<float*>(shared + Queries::kBytes);
+  char* ring = shared + kHeaderBytes + warp * kRingBytes;
 
-  constexpr int kStride = S::kWarps * S::kKeys;
-  const int first_key = block.begin / kTile * kTile + warp * S::kKeys;
+  constexpr int kStride = kWarps * kKeys;
+  const int first_key = block.begin / kTile * kTile + warp * kKeys;
   const int steps = CeilDiv(Max(block.end - first_key, 0), kStride);
-  PageReader<typename F::Stored, F::kDim, S::kKeys, kWarpSize, true> reader(args, block, Lane());
+  PageReader<typename F::Stored, F::kDim, kKeys, kWarpSize, true> reader(args, block, Lane());
   reader.Seek(first_key);
   AwaitEarlierKernels();
-  CopyQueries<S::kThreads>(args, block, threadIdx.x, q);
+  CopyQueries<kThreads>(args, block, threadIdx.x, q);
   CommitCopies();
 
   WarpAttention<F, 1, kKeyTiles> attention;
-  const auto stage = [&](unsigned step) { return ring + step % S::kStages * 2 * S::kTileBytes; };
+  const auto stage = [&](unsigned step) { return ring + step % kStages * 2 * kTileBytes; };
 #pragma unroll 1
-  for (int step = 1 - S::kStages; step < Max(steps, 1); ++step) {
-    if (const int ahead = step + S::kStages - 1; ahead < steps) {
+  for (int step = 1 - kStages; step < Max(steps, 1); ++step) {
+    if (const int ahead = step + kStages - 1; ahead < steps) {
       reader.CopyKeys(stage(ahead));
-      reader.CopyValues(stage(ahead) + S::kTileBytes);
+      reader.CopyValues(stage(ahead) + kTileBytes);
       reader.Seek(first_key + (ahead + 1) * kStride);
     }
     CommitCopies();
     if (step == 0) {
-      WaitForCopies<S::kStages>();
+      WaitForCopies<kStages>();
       __syncthreads();
       if constexpr (F::kInterleaved) {
-        InterleaveQueries<S::kThreads>(q, args.dtype, undo);
+        InterleaveQueries<kThreads>(q, args.dtype, undo);
         __syncthreads();
       }
       attention.Start(args, block, undo);
     }
     if (step < 0 || step >= steps) continue;
-    WaitForCopies<S::kStages - 1>();
+    WaitForCopies<kStages - 1>();
     SyncWarp();
     attention.MultiplyKeys(args, q, stage(step));
     attention.Softmax(args, block, 0, first_key + step * kStride);
-    attention.MultiplyValues(args, stage(step) + S::kTileBytes);
+    attention.MultiplyValues(args, stage(step) + kTileBytes);
     SyncWarp();
   }
 
   if (block.rows > args.group) MarkSpoiltRows(attention.softmax[0], attention.out[0]);
   StorePartialRows<F>(reinterpret_cast<float*>(ring), block.rows, attention.softmax[0],
                       attention.out[0]);
-}
-
-// With few sequences each has a Cut. Otherwise each worker has one, for its last sequence.
-JK_INLINE bool CutsBySequence(const TiledArgs& args, int workers) {
-  return args.AllSequences() <= workers;
-}
-
-template <typename F, int kKeyTiles>
-__global__ void __launch_bounds__((Shape<F, kKeyTiles>::kThreads),
-                                  F::kDim <= 128 && !F::kFloat32 ? 3 : 1)
-    DecodeKernel(const JK_GRID_CONSTANT TiledArgs args) {
-  using S = Shape<F, kKeyTiles>;
-  char* shared = DynamicShared<char>();
-  const int worker = blockIdx.z, workers = gridDim.z;
-  const bool keeps_cuts = blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0;
-  const bool by_sequence = CutsBySequence(args, workers);
-  AdmitNextKernel();
-  const Share share(args, worker, workers);
-  if (keeps_cuts && !by_sequence) AwaitEarlierKernels(), CutAt(args, worker) = {};
-
-  for (int s = share.sequence, start = share.sequence_start; start < share.end; ++s) {
-    const Sequence sequence = args.Describe(s);
-    const int units = Units(args, sequence);
-    const int first = Max(share.begin - start, 0), last = Min(share.end - start, units);
-    const bool whole = first == 0 && last == units;
-    const bool has_work = first < last && Decodes(args, sequence);
-    const auto note_cut = [&, pieces = (start + units - 1) / share.size - worker + 1] {
-      if (!keeps_cuts || first != 0 || (whole && !by_sequence)) return;
-      AwaitEarlierKernels();
-      CutAt(args, by_sequence ? s : worker) = {sequence.first_token, sequence.queries, worker,
-                                               pieces};
-    };
-    start += units + kStartCost;
-    if (!has_work) {
-      note_cut();
-      continue;
-    }
-
-    QueryBlock block = args.Block(s, sequence, blockIdx.y, blockIdx.x * kTile, kTile);
-    const int origin = FirstTileKey(args, sequence);
-    block.begin = Max(block.begin, origin + first * kUnit);
-    block.end = Min(block.end, origin + last * kUnit);
-    block.clear_begin = Max(block.clear_begin, block.begin);
-    block.clear_end = Min(block.clear_end, block.end);
-    AttendPiece<F, kKeyTiles>(args, block, shared);
-    note_cut();
-    __syncthreads();
-
-#pragma unroll 1
-    for (int i = threadIdx.x * 4; i < block.rows * F::kDim; i += S::kThreads * 4) {
-      const int row = i / F::kDim, d = i % F::kDim;
-      Partial<F> sum;
-#pragma unroll
-      for (int warp = 0; warp < S::kWarps; ++warp) {
-        const auto* rows =
-            reinterpret_cast<float*>(shared + S::kHeaderBytes + warp * S::kRingBytes);
-        sum.Add(Partial<F>::Read(rows + row * kPartialFloats<F::kDim>, d));
-      }
-      const TiledArgs::Row at = args.Locate(block, row);
-      if (whole) {
-        sum.Finish(args, at.token, at.head, d);
-      } else {
-        const int own = at.index - sequence.first_token * args.heads;
-        sum.Write(PartialAt<F::kDim>(args, worker, first == 0, own), d);
-      }
-    }
-    __syncthreads();
-  }
-}
-
-constexpr int kMergeThreads = 256;
-
-// A team has a thread for every four elements of a row. `teams` of them, a power of two, share the
-// pieces of each row.
-template <typename F>
-__global__ void __launch_bounds__(kMergeThreads)
-    MergeKernel(const JK_GRID_CONSTANT TiledArgs args, int teams) {
-  AdmitNextKernel();
-  AwaitEarlierKernels();
-  const Cut cut = CutAt(args, blockIdx.y);
-  if (cut.pieces <= 1) return;
-  const int d = threadIdx.x * 4, team = threadIdx.y, row = blockIdx.x * blockDim.z + threadIdx.z;
-  const int pieces = row < cut.queries * args.heads ? cut.pieces : 0;
-
-  Partial<F> sum = SumPartials<F>(team, pieces, teams, d, [&](int piece) {
-    return PartialAt<F::kDim>(args, cut.first_worker + piece, piece == 0, row);
-  });
-  float* rows = DynamicShared<float>() + threadIdx.z * teams * kPartialFloats<F::kDim>;
-  sum.Write(rows + team * kPartialFloats<F::kDim>, d);
-  __syncthreads();
-  if (team > 0 || pieces == 0) return;
-  for (int other = 1; other < teams; ++other) {
-    sum.Add(Partial<F>::Read(rows + other * kPartialFloats<F::kDim>, d));
-  }
-  const int query = cut.queries > 1 ? row / args.heads : 0;
-  sum.Finish(args, cut.token + query, row - query * args.heads, d);
-}
-
-template <typename F>
-void LaunchMerge(const Device& device, const TiledArgs& args, unsigned workers) {
-  constexpr unsigned kTeamThreads = F::kDim / 4, kTeamsPerBlock = kMergeThreads / kTeamThreads;
-  const unsigned cuts = Min<unsigned>(args.AllSequences(), workers);
-  // Few sequences are cut into many pieces each, and many into few.
-  const unsigned teams = Min<unsigned>(NextPowerOfTwo(CeilDiv(workers, 8 * cuts)), kTeamsPerBlock);
-  const dim3 block(kTeamThreads, teams, kTeamsPerBlock / teams);
-  const dim3 grid(CeilDiv(args.decode_queries * args.heads, block.z), cuts);
-  LaunchEarly(MergeKernel<F>,
-              {grid, block, kTeamsPerBlock * kPartialFloats<F::kDim> * sizeof(float)}, device, args,
-              int(teams));
-}
-
-template <typename F, int kKeyTiles>
-void LaunchDecode(const Device& device, const TiledArgs& args) {
-  using S = Shape<F, kKeyTiles>;
-  Require(args.scratch_floats >= kCutFloats + int64_t{2} * args.decode_queries * args.heads *
-                                                  kPartialFloats<F::kDim> &&
-              args.scratch_floats % 4 == 0 && Aligned(args.scratch),
-          "scratch does not fit the decode kernel");
-  Require(int64_t{args.AllSequences()} * (args.capacity / kUnit + 2 + kStartCost) < 1 << 30,
-          "block_tables is too large");
-  const unsigned row_tiles = CeilDiv(args.group, kTile), kv_heads = args.cache.heads;
-  unsigned resident = ResidentBlocks(DecodeKernel<F, kKeyTiles>, S::kThreads, S::kBytes);
-  // While kernels overlap, a multiprocessor never gets to turn shared memory back into L1 cache,
-  // which the products that follow need for their loads in flight.
-  constexpr int kBudget = 160 * 1024;
-  if (device.follows_kernel)
-    resident = Min<unsigned>(resident, kBudget / S::kBytes * Multiprocessors());
-  const unsigned workers =
-      Min<int64_t>(Max(resident / (row_tiles * kv_heads), 1u), args.scratch_rows);
-  LaunchEarly(DecodeKernel<F, kKeyTiles>,
-              {dim3(row_tiles, kv_heads, workers), S::kThreads, S::kBytes, kBudget}, device, args);
-  if (workers > 1 && args.capacity > kUnit) LaunchMerge<F>(device, args, workers);
 }
 
 }  // namespace
@@ -289,9 +100,9 @@ void Decode(const Device& device, const TiledArgs& args) {
     using F = decltype(format);
     // The exception: FP8 values of a split cache copy much faster 16 keys at a time.
     if constexpr (F::kFp8) {
-      if (args.transposed_values) return LaunchDecode<F, 1>(device, args);
+      if (args.transposed_values) return decode::LaunchDecode<Shape<F, 1>>(device, args);
     }
-    LaunchDecode<F, kBestKeyTiles<F>>(device, args);
+    decode::LaunchDecode<Shape<F, kBestKeyTiles<F>>>(device, args);
   });
 }
 

@@ -1,4 +1,4 @@
-// What tiles cannot do, a row to a warp: padding, heads too large for the registers, and rows
+// What tiles cannot do, a row to a warp: padding, heads that no other kernel takes, and rows
 // beside a masked value that is not finite. It reads only the keys that a row sees.
 #include "attention/gpu_softmax.h"
 #include "gpu/reduce.h"
@@ -11,16 +11,10 @@ constexpr int kWarps = 4;
 constexpr int kElementsPerLane = 8;
 constexpr int kRowsPerLane = 4;  // when looking for unfinished ones
 
-JK_DEVICE float Read(const PagedArray& array, DType dtype, int64_t i) {
-  if (dtype == DType::kFp8) return ToFloat(static_cast<const Fp8*>(array.data)[i]);
-  if (dtype == DType::kFp8Fnuz) return ToFloat(static_cast<const Fp8Fnuz*>(array.data)[i]);
-  return AnyFloats{array.data, dtype}[i];
-}
-
 JK_DEVICE void FillRow(const TiledArgs& args, int index, float value, float lse) {
-  const int head_dim = args.cache.head_dim;
-  for (int d = Lane(); d < head_dim; d += kWarpSize) {
-    StoreElement(args.out, args.dtype, int64_t{index} * head_dim + d, value);
+  const int value_dim = args.cache.value_dim;
+  for (int d = Lane(); d < value_dim; d += kWarpSize) {
+    StoreElement(args.out, args.dtype, int64_t{index} * value_dim + d, value);
   }
   if (Lane() == 0) args.lse[index] = lse;
 }
@@ -32,7 +26,7 @@ JK_DEVICE float Score(const TiledArgs& args, int index, int kv_head, int page, i
   const int64_t query = int64_t{index} * cache.head_dim, key = cache.k.Row(kv_head, page, slot);
   float dot = 0;
   for (int d = 0; d < cache.head_dim; ++d) {
-    dot += q[query + d] * Read(cache.k, cache.dtype, key + cache.k.Element(d));
+    dot += q[query + d] * ReadElement(cache.k, cache.dtype, key + cache.k.Element(d));
   }
   const float z = dot * cache.k.Scale(kv_head) * args.scale;
   return args.softcap > 0 ? args.softcap * tanhf(z / args.softcap) : z;
@@ -49,7 +43,7 @@ JK_DEVICE void AttendRow(const TiledArgs& args, int index) {
   const int position = sequence.length - sequence.queries + token - sequence.first_token;
   const int end = args.EndKey(position);
 
-  for (int first_d = 0; first_d < cache.head_dim; first_d += kElementsPerLane * kWarpSize) {
+  for (int first_d = 0; first_d < cache.value_dim; first_d += kElementsPerLane * kWarpSize) {
     float out[kElementsPerLane] = {};
     Normalizer sums = {-Infinity(), 0};
     for (int first_key = args.FirstKey(position); first_key < end; first_key += kWarpSize) {
@@ -74,8 +68,8 @@ JK_DEVICE void AttendRow(const TiledArgs& args, int index) {
         const int64_t row = cache.v.Row(kv_head, its_page, (first_key + lane) % cache.page_size);
 #pragma unroll
         for (int i = 0; i < kElementsPerLane; ++i) {
-          if (const int d = first_d + i * kWarpSize + Lane(); d < cache.head_dim) {
-            out[i] += its_weight * Read(cache.v, cache.dtype, row + cache.v.Element(d));
+          if (const int d = first_d + i * kWarpSize + Lane(); d < cache.value_dim) {
+            out[i] += its_weight * ReadElement(cache.v, cache.dtype, row + cache.v.Element(d));
           }
         }
       }
@@ -83,9 +77,9 @@ JK_DEVICE void AttendRow(const TiledArgs& args, int index) {
     const float factor = sums.Reciprocal(args.sinks, head) * cache.v.Scale(kv_head);
 #pragma unroll
     for (int i = 0; i < kElementsPerLane; ++i) {
-      if (const int d = first_d + i * kWarpSize + Lane(); d < cache.head_dim) {
+      if (const int d = first_d + i * kWarpSize + Lane(); d < cache.value_dim) {
         const float x = sums.total == 0 ? 0 : out[i] * factor;
-        StoreElement(args.out, args.dtype, int64_t{index} * cache.head_dim + d, x);
+        StoreElement(args.out, args.dtype, int64_t{index} * cache.value_dim + d, x);
       }
     }
     if (Lane() == 0) args.lse[index] = sums.Lse();

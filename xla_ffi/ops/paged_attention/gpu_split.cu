@@ -72,9 +72,11 @@ Splits PlanSplits(const Device& device, const TiledArgs& args, int block_rows) {
   const int64_t longest = Min(args.capacity, args.window),
                 share = splits.whole_blocks / Multiprocessors();
   if (longest < 2 * Max<int64_t>(kShortestPiece, share * Splits::kGrain)) return splits;
-  int row_floats = 0;
-  VisitHeadDim(args.cache.head_dim,
-               [&](auto dim) { row_floats = kPartialFloats<decltype(dim)::value>; });
+  int row_floats = kPartialFloats<kWideValueDim>;
+  if (!IsWide(args.cache)) {
+    VisitHeadDim(args.cache.head_dim,
+                 [&](auto dim) { row_floats = kPartialFloats<decltype(dim)::value>; });
+  }
   const int piece_rows = Min(block_rows, args.tokens * args.group);
   const int64_t piece_floats = args.cache.heads * piece_rows * row_floats;
   constexpr int kRecordFloats = (sizeof(Splits::Piece) + sizeof(Splits::Cut)) / sizeof(float);
@@ -97,10 +99,12 @@ Splits PlanSplits(const Device& device, const TiledArgs& args, int block_rows) {
 
 void MergeSplits(const Device& device, const TiledArgs& args, const Splits& splits) {
   if (!splits.totals) return;
-  VisitFormat(args, [&](auto format) {
+  const auto merge = [&](auto format) {
     const unsigned blocks = 2 * Multiprocessors();
     Launch(MergeKernel<decltype(format)>, {blocks, kThreads}, device, args, splits);
-  });
+  };
+  if (!IsWide(args.cache)) return VisitFormat(args, merge);
+  VisitFloat(args.dtype, [&](auto type) { merge(WideSums<decltype(type)>{}); });
 }
 
 }  // namespace jk::gpu

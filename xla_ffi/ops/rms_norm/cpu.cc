@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "common/activation.h"
 #include "common/sum_partials.h"
 #include "cpu/norm.h"
 #include "cpu/prefetch.h"
@@ -23,11 +24,12 @@ void ForwardRow(const RmsNormArgs args, int64_t row) {
     x = total;
   }
   const float r = InverseRms(x, args.width, args.eps);
-  if (args.addend) {
-    const T* addend = static_cast<const T*>(args.addend) + start;
+  if (args.addend || args.gate) {
+    const T* other = static_cast<const T*>(args.gate ? args.gate : args.addend) + start;
     return ForVectors(args.width, [&](int64_t i, auto count) JK_LAMBDA {
       const Floats gain = Gain(args.weight, args.weight_offset, i, count);
-      Store(y + i, Load(x + i, count) * r * gain + Load(addend + i, count), count);
+      const Floats normed = Load(x + i, count) * r * gain, z = Load(other + i, count);
+      Store(y + i, args.gate ? normed * z * Sigmoid(z) : normed + z, count);
     });
   }
   const int64_t next_row = args.width * sizeof(T);  // It arrives while this one is written.
@@ -48,15 +50,21 @@ void ForwardRow(const RmsNormArgs args, int64_t row) {
   });
 }
 
-template <typename T>
+template <typename T, bool kGated>
 void BackwardRow(const RmsNormBackwardArgs args, int64_t row, float* partial) {
   const int64_t start = row * args.width;
   const T* x = static_cast<const T*>(args.x) + start;
   const T* y_grad = static_cast<const T*>(args.y_grad) + start;
   const T* total_grad = args.total_grad ? static_cast<const T*>(args.total_grad) + start : nullptr;
   T* x_grad = static_cast<T*>(args.x_grad) + start;
+  const T* gate = kGated ? static_cast<const T*>(args.gate) + start : nullptr;
+  const auto normed_grad = [&](int64_t i, auto count) JK_LAMBDA {
+    if constexpr (!kGated) return Load(y_grad + i, count);
+    const Floats z = Load(gate + i, count);
+    return Load(y_grad + i, count) * z * Sigmoid(z);
+  };
   const auto g = [&](int64_t i, auto count) JK_LAMBDA {
-    return Load(y_grad + i, count) * Gain(args.weight, args.weight_offset, i, count);
+    return normed_grad(i, count) * Gain(args.weight, args.weight_offset, i, count);
   };
 
   const float r = InverseRms(x, args.width, args.eps);
@@ -68,7 +76,12 @@ void BackwardRow(const RmsNormBackwardArgs args, int64_t row, float* partial) {
     const Floats n = Load(x + i, count) * r;
     Floats grad = r * (g(i, count) - n * mean);
     if (total_grad) grad += Load(total_grad + i, count);
-    if (partial) Store(partial + i, Load(partial + i, count) + Load(y_grad + i, count) * n, count);
+    if (partial) Store(partial + i, Load(partial + i, count) + normed_grad(i, count) * n, count);
+    if constexpr (kGated) {
+      const Floats z = Load(gate + i, count), y = n * Gain(args.weight, args.weight_offset, i, count);
+      Store(static_cast<T*>(args.gate_grad) + start + i,
+            PlainSwiglu{}.Gradients(z, y, Sigmoid(z), Load(y_grad + i, count)).gate, count);
+    }
     Store(x_grad + i, grad, count);
   });
 }
@@ -93,7 +106,7 @@ void RmsNormBackward(const Device& device, const RmsNormBackwardArgs& args) {
         float* partial = args.weight_grad ? args.partials + part * args.width : nullptr;
         if (partial) std::fill_n(partial, args.width, 0.0f);
         for (int64_t row = part * run; row < Min((part + 1) * run, args.rows); ++row) {
-          BackwardRow<decltype(type)>(args, row, partial);
+          (args.gate ? BackwardRow<decltype(type), true> : BackwardRow<decltype(type), false>)(args, row, partial);
         }
       }
     });

@@ -1,5 +1,6 @@
 // blockDim.x threads share a row, and keep their vectors in registers between the two passes.
 #include "common/sum_partials.h"
+#include "gpu/activation.h"
 #include "gpu/async_copy.h"
 #include "gpu/index.h"
 #include "gpu/norm.h"
@@ -50,7 +51,7 @@ struct Share {
   }
 };
 
-// Whether a second array is added before the norm or after it.
+// Whether a second array is added before the norm or after it. A gate goes as one added after.
 enum class Add { kNothing, kBefore, kAfter };
 
 template <typename S, Add kAdd>
@@ -64,7 +65,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2) ForwardKernel(const RmsNormArg
   const int64_t start = row * args.width, width = row < args.rows ? args.width : 0;
   const T* x = static_cast<const T*>(args.x) + start;
   const T* residual = kResidual ? static_cast<const T*>(args.residual) + start : nullptr;
-  const T* addend = kAddend ? static_cast<const T*>(args.addend) + start : nullptr;
+  const T* addend = kAddend ? static_cast<const T*>(args.gate ? args.gate : args.addend) + start : nullptr;
   T* total = kResidual ? static_cast<T*>(args.total) + start : nullptr;
 
   typename S::Slots held, added;
@@ -86,14 +87,15 @@ __global__ void __launch_bounds__(kMaxThreads, 2) ForwardKernel(const RmsNormArg
     if (slot == S::kSlots) held[slot] = LoadPacked<N>((kResidual ? total : x) + column);
     Floats<N> y = Unpack(held[slot]) * r * Gain<N>(args.weight, args.weight_offset, column);
     if constexpr (kAddend) {
-      y = y + (slot == S::kSlots ? Load<N>(addend + column) : Unpack(added[slot]));
+      const Floats<N> other = slot == S::kSlots ? Load<N>(addend + column) : Unpack(added[slot]);
+      y = args.gate ? Activate(PlainSwiglu{}, other, y) : y + other;
     }
     Store(static_cast<T*>(args.y) + start + column, y);
   });
 }
 
 // Each row of threads walks the matrix with a fixed stride, and owns one row of partial sums.
-template <typename S>
+template <typename S, bool kGated>
 __global__ void __launch_bounds__(kMaxThreads) BackwardKernel(const RmsNormBackwardArgs args) {
   using T = typename S::Type;
   constexpr int N = S::kVector, kTail = S::kSlots;
@@ -113,17 +115,23 @@ __global__ void __launch_bounds__(kMaxThreads) BackwardKernel(const RmsNormBackw
     const T* x = static_cast<const T*>(args.x) + start;
     const T* y_grad = static_cast<const T*>(args.y_grad) + start;
     const T* total_grad =
-        args.total_grad ? static_cast<const T*>(args.total_grad) + start : nullptr;
+        !kGated && args.total_grad ? static_cast<const T*>(args.total_grad) + start : nullptr;
+    const T* gate = kGated ? static_cast<const T*>(args.gate) + start : nullptr;
     typename S::Slots xs = {}, grads = {}, added = {};
     S::Read(x, width, ahead, xs);
     S::Read(y_grad, width, ahead, grads);
-    if (total_grad) S::Read(total_grad, width, ahead, added);
+    if (kGated || total_grad) S::Read(kGated ? gate : total_grad, width, ahead, added);
+    const auto normed_grad = [&](int slot) {
+      const Floats<N> grad = Unpack(grads[slot]);
+      return kGated ? Activate(PlainSwiglu{}, Unpack(added[slot]), grad) : grad;
+    };
     const auto g = [&](int64_t column, int slot) {
       if (slot == kTail) {
         xs[slot] = LoadPacked<N>(x + column), grads[slot] = LoadPacked<N>(y_grad + column);
         gains[slot] = Gain<N>(args.weight, args.weight_offset, column);
+        if (kGated) added[slot] = LoadPacked<N>(gate + column);
       }
-      return Unpack(grads[slot]) * gains[slot];
+      return normed_grad(slot) * gains[slot];
     };
 
     Floats<2> dots = {};  // x with x, and x with g
@@ -140,8 +148,13 @@ __global__ void __launch_bounds__(kMaxThreads) BackwardKernel(const RmsNormBackw
         grad = grad + (slot == kTail ? Load<N>(total_grad + column) : Unpack(added[slot]));
       }
       Store(static_cast<T*>(args.x_grad) + start + column, grad);
+      if constexpr (kGated) {
+        Floats<N> z = Unpack(added[slot]), normed = n * gains[slot];
+        ActivateBackward(PlainSwiglu{}, z, normed, Unpack(grads[slot]));
+        Store(static_cast<T*>(args.gate_grad) + start + column, z);
+      }
       if (slot == kTail && partial) sums[slot] = Load<N>(partial + column);
-      sums[slot] = sums[slot] + Unpack(grads[slot]) * n;
+      sums[slot] = sums[slot] + normed_grad(slot) * n;
       if (slot == kTail && partial) Store(partial + column, sums[slot]);
     });
   }
@@ -173,7 +186,7 @@ void Dispatch(const NormShape& shape, bool aligned, int64_t max_block_rows, Laun
 template <Add kAdd>
 void LaunchForward(const Device& device, const RmsNormArgs& args) {
   const int lead = kPrefetchBytes / Max<int64_t>(args.width * SizeOf(args.dtype), 1);
-  const bool aligned = Aligned(args.x, args.residual, args.y, args.total, args.addend);
+  const bool aligned = Aligned(args.x, args.residual, args.y, args.total, args.addend, args.gate);
   Dispatch<kAdd == Add::kNothing ? 4 : 2>(args, aligned, args.rows, [&](auto share, dim3 block) {
     const auto kernel = ForwardKernel<decltype(share), kAdd>;
     const LaunchShape shape{Blocks(args.rows, block.y), block};
@@ -186,17 +199,17 @@ void LaunchForward(const Device& device, const RmsNormArgs& args) {
 
 void RmsNorm(const Device& device, const RmsNormArgs& args) {
   if (args.residual) return LaunchForward<Add::kBefore>(device, args);
-  if (args.addend) return LaunchForward<Add::kAfter>(device, args);
+  if (args.addend || args.gate) return LaunchForward<Add::kAfter>(device, args);
   LaunchForward<Add::kNothing>(device, args);
 }
 
 void RmsNormBackward(const Device& device, const RmsNormBackwardArgs& args) {
-  const bool aligned = Aligned(args.x, args.y_grad, args.total_grad, args.x_grad, args.partials);
+  const bool aligned = Aligned(args.x, args.y_grad, args.total_grad, args.x_grad, args.partials, args.gate, args.gate_grad);
   const int64_t most = args.weight_grad ? args.partial_rows : args.rows;
   Dispatch<2>(args, aligned, most, [&](auto share, dim3 block) {
     static_assert(kWarpSize * decltype(share)::kSlots * decltype(share)::kVector <=
                   kNormWarpColumns);
-    const auto kernel = BackwardKernel<decltype(share)>;
+    const auto kernel = args.gate ? BackwardKernel<decltype(share), true> : BackwardKernel<decltype(share), false>;
     int64_t blocks =
         Min<int64_t>(Blocks(args.rows, block.y), ResidentBlocks(kernel, block.x * block.y));
     if (args.weight_grad) {

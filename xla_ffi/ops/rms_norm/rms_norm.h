@@ -14,6 +14,7 @@ struct NormShape {
   int64_t rows, width;
   AnyFloats weight;  // may be absent
   float eps, weight_offset;
+  const void* gate;  // If present, y is multiplied by its SiLU. Never with a residual or an addend.
 };
 
 struct RmsNormArgs : NormShape {
@@ -31,6 +32,7 @@ struct RmsNormBackwardArgs : NormShape {
   const void* y_grad;
   const void* total_grad;  // may be null
   void* x_grad;
+  void* gate_grad;     // with a gate
   float* weight_grad;  // may be null
   float* partials;     // scratch for weight_grad: [partial_rows, width]
   int64_t partial_rows;

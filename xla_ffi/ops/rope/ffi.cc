@@ -87,15 +87,19 @@ RopeArgs StartPackedForward(const Call& call) {
   return args;
 }
 
-void SendToCache(const Call& call, RopeArgs& args) {
-  PagedCache cache = ReadPagedCache(call, args.dtype);
-  cache.k.data = call.InOut("k_cache").data, cache.v.data = call.InOut("v_cache").data;
+void SendTo(const PagedCache& cache, const Call& call, RopeArgs& args) {
   Require(cache.head_dim == args.head_dim &&
               cache.heads == int64_t{args.groups[kKey].heads} * args.shards,
           "the cache's heads do not match");
   args.slots = call.In("slots").Expect(DType::kInt32, args.rotation.tokens).as<const int32_t>();
   args.cache_dtype = cache.dtype, args.pages = cache.pages, args.page_size = cache.page_size;
   args.groups[kKey].cache = cache.k, args.groups[kValue].cache = cache.v;
+}
+
+void SendToCache(const Call& call, RopeArgs& args) {
+  PagedCache cache = ReadPagedCache(call, args.dtype);
+  cache.k.data = call.InOut("k_cache").data, cache.v.data = call.InOut("v_cache").data;
+  SendTo(cache, call, args);
 }
 
 void Forward(const Call& call) {
@@ -186,6 +190,15 @@ JK_HANDLER(write_kv) {
     args.groups[g].in = Heads(args, g, call.In(kNames[g].in));
   }
   SendToCache(call, args);
+  Rope(call.device, args);
+}
+
+JK_HANDLER(write_latent) {
+  const Buffer rows = call.In("rows");
+  RopeArgs args = Start(call, rows.dtype, rows.leading(1), 1, rows.dim(-1));
+  SetHeads(args, kKey, 1);
+  args.groups[kKey].in = rows.data;
+  SendTo(LatentPages(call.InOut("cache"), rows.dtype, rows.dim(-1)), call, args);
   Rope(call.device, args);
 }
 

@@ -1,0 +1,253 @@
+"""The gated delta rule, for training and for inference."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxkernels._core import CONSTANTS, Backward, Checker, Implementation, Op, Shaped, like, public
+from jaxkernels.ops.attention.shared import cpu_workers, floats, score_scale
+from jaxkernels.ops.recurrent import sequences
+from jaxkernels.reference.precision import gradients
+from jaxkernels.reference.recurrent import gated_delta_rule as reference
+
+MAX_KEY_DIM = 128
+_HEADS, _GATES, _STATE = "... _ H _", "... _ H", "... H _ _"
+_SMOOTH = {"q": _HEADS, "k": _HEADS, "v": _HEADS, "g": _GATES, "beta": _GATES, "initial_state": _STATE}
+_OPERANDS = _SMOOTH | {"segment_ids": "... _"}
+
+
+def _wide(array: Shaped) -> Any:
+    return jnp.promote_types(array.dtype, jnp.float32)
+
+
+def _state_shape(k: Shaped, v: Shaped) -> tuple[int, ...]:
+    return *v.shape[:-3], v.shape[-2], k.shape[-1], v.shape[-1]
+
+
+def _shapes(k: Shaped, v: Shaped, return_state: bool, **_: Any) -> Any:
+    state = like(v, shape=_state_shape(k, v), dtype=_wide(v))
+    return {"out": v, "state": state if return_state else None}
+
+
+def _backward_shapes(**arguments: Any) -> Any:
+    arrays = {name: arguments[name] for name in _SMOOTH if arguments[name] is not None}
+    return {
+        f"{name}_grad": like(array, dtype=None if name in "qkv" else _wide(array))
+        for name, array in arrays.items()
+    }
+
+
+def _backward_reference(
+    out_grad: jax.Array, state_grad: Any, wrt: tuple[str, ...], **arguments: Any
+) -> Any:
+    arguments["return_state"] = state_grad is not None
+    found = gradients(
+        lambda smooth: reference.gated_delta_rule(**arguments | smooth),
+        (out_grad, state_grad),
+        {name: arguments[name] for name in _SMOOTH},
+    )[0]
+    return tuple(found[n].astype(out_grad.dtype) if n in "qkv" else found[n] for n in _SMOOTH)
+
+
+def _backward_scratch(backend: str, k: Shaped, v: Shaped, **_: Any) -> Any:
+    """For the state at each chunk."""
+    *batch, tokens, heads, value_dim = v.shape
+    chunk, step = CONSTANTS["delta_chunk"], CONSTANTS[f"delta_{'cpu' if backend == 'cpu' else 'gpu'}_columns"]
+    columns = -(-value_dim // step) * step
+    if backend == "cpu":  # Each thread has one key head at a time, and room to align it.
+        workers = jax.core.min_dim(cpu_workers(), math.prod(batch) * k.shape[-2])
+        states = heads // k.shape[-2] * (tokens // chunk + 2) * columns * MAX_KEY_DIM
+        return {"scratch": floats(workers * (states + CONSTANTS["delta_cpu_task_bytes"] // 4) + 16)}
+    # A GPU keeps its gradient too, and two values for each token, all in the activations' type.
+    chunk, parts = chunk * 2 // v.dtype.itemsize, 1 if backend == "cuda" else 2
+    size = math.prod(batch) * heads * -(-tokens // chunk) * columns * (parts * MAX_KEY_DIM + chunk)
+    return {"scratch": floats(size * v.dtype.itemsize // 2)}
+
+
+_BACKWARD = Op(
+    "gated_delta_rule_backward",
+    operands=_OPERANDS | {"out_grad": _HEADS, "state_grad": _STATE},
+    results={f"{name}_grad": axes for name, axes in _SMOOTH.items()},
+    shapes=_backward_shapes,
+    reference=_backward_reference,
+    scratch=_backward_scratch,
+)
+
+_GATED_DELTA_RULE = Op(
+    "gated_delta_rule",
+    operands=_OPERANDS,
+    results={"out": _HEADS, "state": _STATE},
+    shapes=_shapes,
+    reference=reference.gated_delta_rule,
+    backward=Backward(_BACKWARD, {name: f"{name}_grad" for name in _SMOOTH}, ("state_grad",)),
+)
+
+_POOL = {"states": "_ H _ _", **sequences.RAGGED_AXES}
+_STEP = Op(
+    "gated_delta_rule_step",
+    operands={"q": "_ H _", "k": "_ H _", "v": "_ H _", "g": "_ H", "beta": "_ H", **_POOL},
+    results={"out": "_ H _", "states": _POOL["states"]},
+    shapes=lambda v, states, **_: {"out": v, "states": states},
+    reference=reference.gated_delta_rule_step,
+    no_derivative=sequences.inference_only("gated_delta_rule"),
+    read_early=tuple(sequences.RAGGED_AXES),
+)
+
+
+def _net_shapes(qkv: Shaped, states: Shaped, **_: Any) -> Any:
+    return {"out": like(qkv, shape=(qkv.shape[0], *states.shape[1::2])), "states": states}
+
+
+# The same kernel on a layer's projections as they are, which leaves XLA nothing to do between them.
+_NET_STEP = Op(
+    "gated_delta_net_step",
+    operands={"qkv": "_ _", "gates": "_ _", "log_rates": "_", "rate_biases": "_"}
+    | _POOL
+    | {"states": "_ _ _ _"},
+    results={"out": "_ _ _", "states": "_ _ _ _"},
+    shapes=_net_shapes,
+    reference=reference.gated_delta_net_step,
+    no_derivative=sequences.inference_only("gated_delta_rule"),
+    read_early=tuple(sequences.RAGGED_AXES),
+)
+
+
+def _checked_tokens(
+    check: Checker, inputs: tuple[Any, ...], scale: Any, normalize_qk: Any
+) -> dict[str, Any]:
+    q, k, v, g, beta = inputs
+    q = check.floats("q", q, min_rank=3)
+    k, v = check.matching("k", k, q), check.floats("v", v, dtype=q.dtype)
+    *tokens, heads, key_dim = q.shape
+    expected = f"have at least one head, of 1 to {MAX_KEY_DIM} elements"
+    check.that(heads > 0 and 0 < key_dim <= MAX_KEY_DIM, "q", expected, f"shape {q.shape}")
+    fits = v.shape[:-2] == tuple(tokens) and 0 not in v.shape[-2:] and v.shape[-2] % heads == 0
+    expected = f"have the tokens of q, {tuple(tokens)}, and a multiple of its {heads} heads"
+    check.that(fits, "v", expected, f"shape {v.shape}")
+    gates = {"g": check.floats("g", g), "beta": check.floats("beta", beta)}
+    for name, gate in gates.items():
+        check.shape(name, gate, v.shape[:-1])
+    options = {"scale": score_scale(check, scale, key_dim)}
+    options["normalize_qk"] = check.flag("normalize_qk", normalize_qk)
+    return {"q": q, "k": k, "v": v, **gates, **options}
+
+
+@public(traced=("initial_state",), labels=("segment_ids",))
+def gated_delta_rule(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    g: ArrayLike,
+    beta: ArrayLike,
+    *,
+    scale: float | None = None,
+    normalize_qk: bool = False,
+    segment_ids: ArrayLike | None = None,
+    initial_state: ArrayLike | None = None,
+    return_state: bool = False,
+    implementation: Implementation = None,
+) -> Any:
+    """Linear attention that keeps a matrix `S` for each head, in place of keys and values.
+
+    For each token in turn: `S ← exp(g) · S`, `S ← S + k · (beta · (v − Sᵀk))ᵀ`, and the result is
+    `scale · Sᵀq`.
+
+    Args:
+      q: `[..., T, Hk, Dk]`, with `Dk` at most 128.
+      k: like `q`.
+      v: `[..., T, Hv, Dv]`. Head `h` uses the query and key of head `h // (Hv/Hk)`.
+      g: `[..., T, Hv]`, the logarithm of the decay, so at most 0.
+      beta: `[..., T, Hv]`, how much of the error is written.
+      scale: `Dk ** -0.5` by default.
+      normalize_qk: first divide `q` and `k` by `sqrt(Σ x² + 1e-6)`.
+      segment_ids: `[..., T]`. The state starts from zero wherever they change.
+      initial_state: `[..., Hv, Dk, Dv]`, the state before the first token; zero by default.
+      return_state: also return the float32 state after the last token.
+
+    Returns:
+      An array like `v`, or `(out, state)`.
+    """
+    check = Checker("gated_delta_rule")
+    arguments = _checked_tokens(check, (q, k, v, g, beta), scale, normalize_qk)
+    k, v = arguments["k"], arguments["v"]
+    if initial_state is not None:
+        initial_state = check.floats("initial_state", initial_state).astype(_wide(v))
+        check.shape("initial_state", initial_state, _state_shape(k, v))
+    out, state = _GATED_DELTA_RULE(
+        **arguments,
+        segment_ids=sequences.checked_segments(check, segment_ids, v.shape[:-2]),
+        initial_state=initial_state,
+        return_state=check.flag("return_state", return_state),
+        implementation=implementation,
+    )
+    return (out, state) if return_state else out
+
+
+@public(traced=("query_starts",))
+def gated_delta_rule_step(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    g: ArrayLike,
+    beta: ArrayLike,
+    states: ArrayLike,
+    slots: ArrayLike,
+    context_lens: ArrayLike,
+    *,
+    query_starts: ArrayLike | None = None,
+    scale: float | None = None,
+    normalize_qk: bool = False,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """`gated_delta_rule` of the new tokens of some sequences. Returns `(out, states)`.
+
+    The first five arguments have one token axis, which `query_starts` divides as it does for
+    `paged_attention`. Without that, each sequence has one token.
+
+    Args:
+      states: a pool of float32 `[slots, Hv, Dk, Dv]`. If it is donated, it is updated in place.
+      slots: `[S]`, each sequence's own place in the pool. A bad one gives NaN.
+      context_lens: `[S]`, counting the new tokens. A sequence with no others starts from zero,
+        whatever its slot holds. One of length 0 gives zeros, and leaves the pool alone.
+    """
+    check = Checker("gated_delta_rule_step")
+    arguments = _checked_tokens(check, (q, k, v, g, beta), scale, normalize_qk)
+    k, v = arguments["k"], arguments["v"]
+    check.that(k.ndim == 3, "q", "be [tokens, heads, head_dim]", f"shape {k.shape}")
+    return _STEP(
+        **arguments,
+        states=sequences.checked_states(check, states, _state_shape(k, v), _wide(v)),
+        **sequences.checked_ragged(check, v.shape[0], slots, context_lens, query_starts),
+        implementation=implementation,
+    )
+
+
+@public(traced=("query_starts",))
+def gated_delta_net_step(
+    qkv: jax.Array,
+    gates: jax.Array,
+    log_rates: jax.Array,
+    rate_biases: jax.Array,
+    states: jax.Array,
+    slots: ArrayLike,
+    context_lens: ArrayLike,
+    *,
+    query_starts: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """For `nnx.GatedDeltaNet` on one device. `gates` has `[b | a]`, as `net_gates` takes them."""
+    check = Checker("GatedDeltaNet")
+    return _NET_STEP(
+        qkv=qkv,
+        gates=gates,
+        log_rates=log_rates,
+        rate_biases=rate_biases,
+        states=states,
+        **sequences.checked_ragged(check, qkv.shape[0], slots, context_lens, query_starts),
+        scale=states.shape[2] ** -0.5,
+        normalize_qk=True,
+        implementation=implementation,
+    )

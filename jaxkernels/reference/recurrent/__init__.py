@@ -1,0 +1,1 @@
+"""References of the ops in `ops/recurrent`."""

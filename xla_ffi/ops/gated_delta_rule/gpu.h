@@ -1,0 +1,244 @@
+// What the delta rule's GPU kernels share. Those for many tokens take a chunk at a time.
+//
+// Within a chunk, D[i, j] is the decay from token j to token i. Norms and the scale stay outside the
+// products, as a factor for each token, so q and k are never rounded again.
+#pragma once
+
+#include "gpu/async_copy.h"
+#include "gpu/index.h"
+#include "gpu/norm.h"
+#include "gpu/reduce.h"
+#include "gpu/sequences.h"
+#include "gpu/shared_matrix.h"
+#include "ops/gated_delta_rule/gated_delta_rule.h"
+
+namespace jk::gpu::delta {
+
+inline constexpr int kWarps = 8, kThreads = kWarps * kWarpSize;
+inline constexpr int kDim = kMaxDeltaKeyDim, kDimTiles = kDim / kTile;
+static_assert(kDeltaGpuColumns == kTile && kWarps * kTile == kDim);
+
+template <typename T>
+struct Chunking {
+  static constexpr int kTokens = kDeltaChunk * 2 / sizeof(T) * 32 / kWarpSize;
+  static constexpr int kTiles = kTokens / kTile;
+  using Heads = SharedMatrix<T, kTokens, kDim>;
+  using Square = SharedMatrix<T, kTokens, kTokens>;
+};
+
+// What a scan leaves for the kernel of the gradients: tiles as the lanes hold them. For each chunk
+// and 16 value columns of a head, the state that it met, and then its solution for each token.
+template <typename T>
+struct Kept {
+  using Fragment = Packed<T, kLaneElements>;
+  static constexpr int kTiles = kDimTiles + Chunking<T>::kTiles;
+
+  Fragment* data;
+  int chunks, column_tiles;
+
+  JK_INLINE int64_t HeadFragments() const { return int64_t{column_tiles} * kTiles * kWarpSize; }
+  JK_DEVICE Fragment* At(const DeltaArgs& args, int row, int head, int chunk) const {
+    return data + ((int64_t{row} * chunks + chunk) * args.value_heads + head) * HeadFragments();
+  }
+};
+
+inline bool HasWholeChunks(const DeltaArgs& args) {
+  const int run = kChunkBytes / SizeOf(args.dtype);
+  return args.key_dim % run == 0 && args.value_dim % run == 0 &&
+         Aligned(args.q, args.k, args.v, args.out);
+}
+
+// Spans of one token, and the results of those that do not run.
+void Step(const Device& device, const DeltaArgs& args);
+// The other spans.
+void Scan(const Device& device, const DeltaArgs& args);
+// Both directions of a dense batch, into the two halves of the scratch.
+void ScanForGradients(const Device& device, const DeltaBackwardArgs& args, bool has_whole_chunks);
+
+template <typename T>
+Kept<T> KeptBy(const DeltaBackwardArgs& args, bool backward) {
+  using Fragment = typename Kept<T>::Fragment;
+  Kept<T> kept{static_cast<Fragment*>(args.scratch),
+               CeilDiv(args.sequences.tokens, Chunking<T>::kTokens), CeilDiv(args.value_dim, kTile)};
+  const int64_t half =
+      int64_t{args.sequences.count} * kept.chunks * args.value_heads * kept.HeadFragments();
+  Require(args.scratch_bytes >= 2 * half * int{sizeof(Fragment)} && Aligned(args.scratch),
+          "scratch is too small");
+  if (backward) kept.data += half;
+  return kept;
+}
+
+template <typename Body>
+JK_DEVICE void ForEach(Accumulator& tile, Body body) {
+#pragma unroll
+  for (int e = 0; e < kLaneElements; ++e) body(tile.x[e], TileRow(RowSlot(e)), TileColumn(e));
+}
+
+template <typename T>
+JK_DEVICE Accumulator ValuesOf(const Tile<T>& tile) {
+  Accumulator values = {};
+#pragma unroll
+  for (int i = 0; i < kLanePairs; ++i) {
+    if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+      for (const auto& term : tile.terms) {
+        const float2 pair = UnpackPair<BFloat16>(term.pairs[i]);
+        values.x[2 * i] += pair.x, values.x[2 * i + 1] += pair.y;
+      }
+    } else {
+      const float2 pair = UnpackPair<T>(tile.pairs[i]);
+      values.x[2 * i] = pair.x, values.x[2 * i + 1] = pair.y;
+    }
+  }
+  return values;
+}
+
+template <typename T, int kRows, int kColumns>
+JK_DEVICE void StoreTile(SharedMatrix<T, kRows, kColumns> to, int row, int column,
+                         const Accumulator& tile) {
+#pragma unroll
+  for (int e = 0; e < kLaneElements; e += 2) {
+    Store(to.At(row + TileRow(RowSlot(e)), column + TileColumn(e)),
+          Floats<2>{{tile.x[e], tile.x[e + 1]}});
+  }
+}
+
+// Some rows and columns of an array. If `in_pairs`, pairs of columns are whole and aligned.
+template <typename T>
+struct Block {
+  T* data;
+  int64_t stride;
+  int rows, columns;
+  bool in_pairs;
+
+  JK_DEVICE Accumulator Read(int row, int column) const {
+    Accumulator tile = {};
+    ForPairs(row, column, [&](int e, const T* at, bool has_both) {
+      const Floats<2> pair =
+          in_pairs ? Load<2>(at) : Floats<2>{{Load<1>(at)[0], has_both ? Load<1>(at + 1)[0] : 0}};
+      tile.x[e] = pair[0], tile.x[e + 1] = pair[1];
+    });
+    return tile;
+  }
+
+  JK_DEVICE void Write(int row, int column, const Accumulator& tile) const {
+    ForPairs(row, column, [&](int e, T* at, bool has_both) {
+      if (in_pairs) return Store(at, Floats<2>{{tile.x[e], tile.x[e + 1]}});
+      Store(at, Splat<1>(tile.x[e]));
+      if (has_both) Store(at + 1, Splat<1>(tile.x[e + 1]));
+    });
+  }
+
+ private:
+  template <typename Body>
+  JK_DEVICE void ForPairs(int row, int column, Body body) const {
+#pragma unroll
+    for (int e = 0; e < kLaneElements; e += 2) {
+      const int r = row + TileRow(RowSlot(e)), c = column + TileColumn(e);
+      if (r < rows && c < columns) body(e, data + r * stride + c, c + 1 < columns);
+    }
+  }
+};
+
+// The whole block starts to copy `from`, with zeros around it. If kReversed, the last row of `to`
+// gets its first.
+template <bool kReversed, typename T, int kRows>
+JK_DEVICE void CopyRows(SharedMatrix<T, kRows, kDim> to, Block<const T> from) {
+  constexpr int kRun = kChunkBytes / sizeof(T), kRuns = kDim / kRun;
+  const auto place = [](int row) { return kReversed ? kRows - 1 - row : row; };
+  if (from.in_pairs) {
+#pragma unroll
+    for (int first = 0; first < kRows; first += kThreads / kRuns) {
+      const int row = first + threadIdx.x / kRuns, column = threadIdx.x % kRuns * kRun;
+      const bool inside = row < from.rows && column < from.columns;
+      CopyChunkAsync(to.At(place(row), column), from.data + (inside ? row * from.stride + column : 0),
+                     inside ? kChunkBytes : 0);
+    }
+    return;
+  }
+#pragma unroll 1
+  for (int i = threadIdx.x; i < kRows * kDim; i += kThreads) {
+    const int row = i / kDim, column = i % kDim;
+    *to.At(place(row), column) =
+        row < from.rows && column < from.columns ? from.data[row * from.stride + column] : T{};
+  }
+}
+
+// The whole block finds the factors of q and of k.
+template <typename T, int kRows>
+JK_DEVICE void FindNorms(const DeltaArgs& args, SharedMatrix<T, kRows, kDim> q,
+                         SharedMatrix<T, kRows, kDim> k, float* q_factors, float* k_factors) {
+  constexpr int kLanesPerRow = kThreads / (2 * kRows), kRun = kChunkBytes / sizeof(T);
+  const int row = threadIdx.x / kLanesPerRow % kRows, own = threadIdx.x % kLanesPerRow;
+  const bool is_key = threadIdx.x >= kThreads / 2;
+  float r = 1;
+  if (args.normalizes) {
+    const SharedMatrix<T, kRows, kDim> from{is_key ? k.data : q.data};
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kDim / kLanesPerRow; i += kRun) {
+      const Floats<kRun> x = Load<kRun>(from.At(row, own * (kDim / kLanesPerRow) + i));
+      squares += Dot(x, x);
+    }
+    r = rsqrtf(WarpReduce(squares, Plus{}, kLanesPerRow) + kDeltaNormEpsilon);
+  }
+  if (own == 0) (is_key ? k_factors : q_factors)[row] = is_key ? r : r * args.scale;
+}
+
+// A sum of g, in two parts, since a small difference of two large sums must keep its precision.
+struct alignas(8) Level {
+  float coarse, fine;
+
+  JK_DEVICE float DecayFrom(Level earlier) const {
+    return FastExp2(((coarse - earlier.coarse) + (fine - earlier.fine)) * 1.44269504f);
+  }
+};
+
+// One warp's copy of a chunk's gates. A lane has neighbouring tokens, in the order of the scan.
+template <int kTokens, bool kReversed>
+class ChunkGates {
+  static constexpr int kEach = CeilDiv(kTokens, kWarpSize);
+  static constexpr float kLowest = -128;  // whose exponential is 0
+  Gates gates_[kEach];
+
+ public:
+  JK_DEVICE void Read(const DeltaArgs& args, const Span& span, int head, int first) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int place = Lane() * kEach + i, t = first + (kReversed ? kTokens - 1 - place : place);
+      gates_[i] = {0, 0};
+      if (place >= kTokens || t >= span.tokens) continue;
+      gates_[i] = args.GatesAt(span.first + t, head);
+      if (args.sequences.Restarts(span, t)) gates_[i].g = kLowest;
+    }
+  }
+
+  // The incoming state has level 0, and the outgoing one the last. A token's own decay comes before
+  // it in time, and so after it in a reversed scan.
+  JK_DEVICE void Publish(Level (&levels)[kTokens + 1], float (&betas)[kTokens]) const {
+    Floats<2> own[kEach], through = {};
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const float g = gates_[i].g < kLowest ? kLowest : gates_[i].g;
+      const float coarse = rintf(g * 256) * (1.0f / 256);  // Their sums are exact.
+      own[i] = {{coarse, g - coarse}}, through = through + own[i];
+    }
+    Floats<2> level = {};
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const int lane = Max(Lane() - distance, 0);
+      const Floats<2> before = {{Shuffle(through[0], lane), Shuffle(through[1], lane)}};
+      if (Lane() >= distance) through = through + before, level = level + before;
+    }
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int place = Lane() * kEach + i;
+      if (place >= kTokens) break;
+      const Floats<2> after = level + own[i], at = kReversed ? level : after;
+      levels[place] = {at[0], at[1]}, betas[place] = gates_[i].beta, level = after;
+      if (place == kTokens - 1) levels[kTokens] = {after[0], after[1]};
+    }
+  }
+};
+
+}  // namespace jk::gpu::delta
