@@ -19,9 +19,11 @@ import jaxkernels as jk
 from bench import harness, timing, workers
 
 PEER_PACKAGES = (
+    "fla-core",
     "flash-attn3-jax",
     "flashinfer-python",
     "jax-linear-attention",
+    "liger-kernel",
     "llama-cpp-python",
     "nvidia-cudnn-cu12",
     "nvidia-cudnn-cu13",

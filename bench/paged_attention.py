@@ -12,7 +12,7 @@ import numpy as np
 import jaxkernels as jk
 from bench import flash_infer
 from bench.attention import PORTABLE
-from bench.harness import Row, Target, faster_than, micros, normal, of_copy
+from bench.harness import Row, Target, faster_than, micros, normal, of_copy, on_h100
 from bench.timing import on_gpu
 
 HEADS, KV_HEADS, DIM, PAGE = 32, 8, 128, 16
@@ -126,11 +126,34 @@ def few_queries_row(queries: int, length: int, target: Target | None) -> Row:
     return Row(name, arguments, prefill, {"XLA": gather_prefill}, target, size)
 
 
+def latent_row(batch: int, length: int, heads: int, target: Target | None) -> Row:
+    """A decode step of DeepSeek-V3."""
+    dim, value_dim, scale, pages = 576, 512, 192**-0.5, batch * length // PAGE
+
+    def make() -> list[Any]:
+        tables = np.random.default_rng(0).permutation(pages).reshape(batch, -1)
+        cache = jk.LatentCache(normal(pages, PAGE, dim), value_dim=value_dim)
+        return [normal(batch, heads, dim), cache, jnp.asarray(tables), jnp.full(batch, length)]
+
+    def plain(dtype: Any, q: Any, cache: Any, tables: Any, lengths: Any) -> jax.Array:
+        rows = cache.rows.at[tables].get(mode="promise_in_bounds").astype(dtype)
+        rows = rows.reshape(batch, length, dim)
+        scores = jnp.matmul(q.astype(dtype), rows.mT, preferred_element_type=jnp.float32) * scale
+        weights = jax.nn.softmax(scores, where=jnp.arange(length)[None, None] < lengths[:, None, None])
+        return (weights.astype(dtype) @ rows[..., :value_dim]).astype(q.dtype)
+
+    dtypes = ["bfloat16"] if on_gpu() else ["bfloat16", "float32"]
+    peers = {f"XLA, in {dtype}": partial(plain, dtype) for dtype in dtypes}
+    name, ours = f"latent decode {batch}×{length}, {heads} heads", partial(jk.paged_attention, scale=scale)
+    return Row(name, make, ours, peers, target, 2 * batch * length * dim)
+
+
 def rows() -> Iterator[Row]:
     if not on_gpu():
         yield decode_row("8×2048", [2048] * 8, faster_than("XLA", 6))
         yield decode_row("8×2048", [2048] * 8, None, "split")
         yield few_queries_row(4, 8192, None)
+        yield latent_row(8, 2048, 16, faster_than("XLA", 3))
         yield from (prefill_row(1, 1024, layout) for layout in ("heads_first", "split"))
         return
     near_cudnn = faster_than("cuDNN", 1 / 1.02)
@@ -146,6 +169,8 @@ def rows() -> Iterator[Row]:
     yield decode_row("63×512 + 32768", [512] * 63 + [32768], micros(115))
     yield few_queries_row(4, 65536, of_copy(1 / 1.3)._replace(goal="within 1.3× of a copy"))
     yield few_queries_row(32, 65536, None)
+    yield latent_row(64, 4096, 16, on_h100(112))
+    yield latent_row(64, 4096, 128, micros(150, memory_bound=False))
     yield prefill_row(4, 2048, "heads_first", 425)
     yield prefill_row(4, 2048, "split")
     yield prefill_row(4, 2048, "heads_first", 270, portable=True)
