@@ -139,12 +139,17 @@ def latent_row(batch: int, length: int, heads: int, target: Target | None) -> Ro
         rows = cache.rows.at[tables].get(mode="promise_in_bounds").astype(dtype)
         rows = rows.reshape(batch, length, dim)
         scores = jnp.matmul(q.astype(dtype), rows.mT, preferred_element_type=jnp.float32) * scale
-        weights = jax.nn.softmax(scores, where=jnp.arange(length)[None, None] < lengths[:, None, None])
+        weights = jax.nn.softmax(
+            scores, where=jnp.arange(length)[None, None] < lengths[:, None, None]
+        )
         return (weights.astype(dtype) @ rows[..., :value_dim]).astype(q.dtype)
 
     dtypes = ["bfloat16"] if on_gpu() else ["bfloat16", "float32"]
     peers = {f"XLA, in {dtype}": partial(plain, dtype) for dtype in dtypes}
-    name, ours = f"latent decode {batch}×{length}, {heads} heads", partial(jk.paged_attention, scale=scale)
+    name, ours = (
+        f"latent decode {batch}×{length}, {heads} heads",
+        partial(jk.paged_attention, scale=scale),
+    )
     return Row(name, make, ours, peers, target, 2 * batch * length * dim)
 
 

@@ -112,7 +112,10 @@ def step_row(sequences: int, target: Target | None) -> Row:
     def make() -> list[jax.Array]:
         return [*tokens(sequences), normal(sequences, HEADS, DIM, DIM, dtype=jnp.float32)]
 
-    name, foreign = f"gated_delta_rule_step {sequences}", fla_peer("fused_recurrent_gated_delta_rule")
+    name, foreign = (
+        f"gated_delta_rule_step {sequences}",
+        fla_peer("fused_recurrent_gated_delta_rule"),
+    )
     return Row(name, make, ours, {"XLA": plain}, target, donate=5, foreign=foreign)
 
 
@@ -127,7 +130,9 @@ def conv_row(batch: int, length: int, target: Target | None, backward: bool = Fa
         return [normal(*shape), normal(CHANNELS, TAPS), *[normal(*shape)] * backward]
 
     def timed(function: Callable[..., jax.Array]) -> Callable[..., Any]:
-        return (lambda *arguments: with_gradients(function, *arguments)[1]) if backward else function
+        return (
+            (lambda *arguments: with_gradients(function, *arguments)[1]) if backward else function
+        )
 
     name = f"causal_conv1d {batch}×{length}×{CHANNELS}" + " backward" * backward
     ours = partial(jk.causal_conv1d, activation="silu")

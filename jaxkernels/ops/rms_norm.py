@@ -70,7 +70,9 @@ _RMS_NORM = Op(
     results={"y": _ROWS},
     shapes=lambda x, **_: {"y": x},
     reference=reference.rms_norm,
-    backward=Backward(_backward("rms_norm", "x"), {name: f"{name}_grad" for name in ("x", "weight", "gate")}),
+    backward=Backward(
+        _backward("rms_norm", "x"), {name: f"{name}_grad" for name in ("x", "weight", "gate")}
+    ),
 )
 
 _ADD_RMS_NORM = Op(

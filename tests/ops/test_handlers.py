@@ -17,7 +17,9 @@ import pytest
 from tests.support import SEEDS, odd_shapes
 
 # Buffers with an axis that nothing else in the call determines, or that may have room to spare.
-ELASTIC = r".* (table|block_tables|(extra_)?(cache|indices)|scratch|partials|logits|mask|states)|argmax x"
+ELASTIC = (
+    r".* (table|block_tables|(extra_)?(cache|indices)|scratch|partials|logits|mask|states)|argmax x"
+)
 # Those whose type may not matter. `after` is there only so that XLA puts the call after it.
 UNTYPED = r".* (after|scratch)"
 # Options that reach a handler as the types of its results, or as which buffers there are.

@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 import jaxkernels as jk
-from tests.support import SEEDS, TOLERANCE, assert_rows_close, assert_same_bits, every_dtype, f64, normal
+from tests.support import (
+    SEEDS,
+    TOLERANCE,
+    assert_rows_close,
+    assert_same_bits,
+    every_dtype,
+    f64,
+    normal,
+)
 from tests.support.attention_oracle import to_layout
 
 
@@ -94,7 +102,10 @@ def test_large_ordinary_heads(dtype, stored, layout, size, rng):
     tables, lengths, starts = batch_of(rng, [150, 40, 3], counts, 16)
     k, v = normal(rng, (2, tables.size, 16, 2, size), stored)
     scales = {"k_scale": 0.5, "v_scale": np.float32([1, 3])} if stored != dtype else {}
-    cache, q = jk.KVCache(*to_layout(k, v, layout), layout=layout, **scales), normal(rng, (24, 4, size), dtype)
+    cache, q = (
+        jk.KVCache(*to_layout(k, v, layout), layout=layout, **scales),
+        normal(rng, (24, 4, size), dtype),
+    )
     k, v = (f64(k) / 2, f64(v) * [[1], [3]]) if scales else (k, v)
     out = jk.paged_attention(q, cache, tables, lengths, query_starts=starts)
     assert_rows_close(out, expected_of(q, k, v, tables, lengths, counts), dtype, slack=2)

@@ -40,7 +40,9 @@ def segment_ids(rng, tokens):
 
 def delta_inputs(rng, tokens, dtype, heads=(1, 2), dims=(128, 32), normalizes=True):
     """Heads forget at very different rates, as a real model's do."""
-    q, k = normal(rng, (2, tokens, heads[0], dims[0])) * (1 if normalizes else 0.7 * dims[0] ** -0.5)
+    q, k = normal(rng, (2, tokens, heads[0], dims[0])) * (
+        1 if normalizes else 0.7 * dims[0] ** -0.5
+    )
     g = -rng.random((tokens, heads[1]), np.float32) * np.float32(np.geomspace(0.01, 2, heads[1]))
     v, beta = normal(rng, (tokens, heads[1], dims[1]), dtype), rng.random(g.shape, np.float32)
     return q.astype(v.dtype), k.astype(v.dtype), v, g, beta
@@ -64,7 +66,9 @@ def check_delta_rule(rng, inputs, normalizes=True, ids=None, implementation="nat
     ours = delta_and_gradients(inputs, state, cotangents, **options)
     (out, last), gradients = oracle.delta_rule(inputs, normalizes, ids, state, cotangents)
     # A head's result can be one product of q and k, which may cancel.
-    assert_rows_close(ours[0][0].reshape(len(v), -1), out.reshape(len(v), -1), dtype, slack=2 * slack)
+    assert_rows_close(
+        ours[0][0].reshape(len(v), -1), out.reshape(len(v), -1), dtype, slack=2 * slack
+    )
     assert_near(ours[0][0], out, dtype, slack)
     assert_near(ours[0][1], last, dtype, slack)
     for actual, expected in zip(ours[1], gradients, strict=True):
@@ -145,13 +149,21 @@ def test_however_sequences_are_cut_into_calls(seed, implementation):
     """In slots that hold NaN, with decode steps, idle sequences and padding among the chunks."""
     rng, dtype, size = np.random.default_rng(seed), [*TOLERANCE][seed % 3], 100
     lengths, slots, weight = np.int32([150, 9, 70]), np.int32([3, 0, 2]), normal(rng, (40, 4))
-    data = [(normal(rng, (n, 40), dtype), *delta_inputs(rng, n, dtype, dims=(64, 24))) for n in lengths]
+    data = [
+        (normal(rng, (n, 40), dtype), *delta_inputs(rng, n, dtype, dims=(64, 24))) for n in lengths
+    ]
     pools = jnp.full((5, 3, 40), np.nan, dtype), jnp.full((5, 2, 64, 24), np.nan, "float32")
     done, results = np.zeros(3, np.int32), [[], [], []]
     while (done < lengths).any():
         decodes = rng.random() < 0.4
-        counts = np.minimum(1 if decodes else rng.choice([0, 1, 2, 15, 33], 3) + [0, 0, 0], lengths - done)
-        counts[0] = counts[0] if decodes else min(rng.choice([counts[0], size - counts[1:].sum()]), lengths[0] - done[0])
+        counts = np.minimum(
+            1 if decodes else rng.choice([0, 1, 2, 15, 33], 3) + [0, 0, 0], lengths - done
+        )
+        counts[0] = (
+            counts[0]
+            if decodes
+            else min(rng.choice([counts[0], size - counts[1:].sum()]), lengths[0] - done[0])
+        )
         places = np.arange(3) if decodes else np.cumsum(counts) - counts
         arrays = [np.full((3 if decodes else size, *a.shape[1:]), np.nan, a.dtype) for a in data[0]]
         for s, (i, array) in itertools.product(range(3), enumerate(arrays)):
@@ -189,15 +201,23 @@ def test_however_sequences_are_cut_into_calls(seed, implementation):
         ([0, 1], [5, 9], [0, 2, 7], range(6)),
     ],
 )
-def test_a_bad_sequence_gives_nan_and_writes_nothing(slots, lengths, starts, spoilt, implementation, rng):
+def test_a_bad_sequence_gives_nan_and_writes_nothing(
+    slots, lengths, starts, spoilt, implementation, rng
+):
     pools = normal(rng, (3, 3, 8)), normal(rng, (3, 2, 8, 8))
-    arguments = normal(rng, (6, 8)), normal(rng, (8, 4)), delta_inputs(rng, 6, "float32", dims=(8, 8))
+    arguments = (
+        normal(rng, (6, 8)),
+        normal(rng, (8, 4)),
+        delta_inputs(rng, 6, "float32", dims=(8, 8)),
+    )
     options = {"query_starts": np.int32(starts), "implementation": implementation}
     results, after = both_steps(*arguments, pools, np.int32(slots), np.int32(lengths), **options)
     is_good = [start not in spoilt for start in starts[:2]]
     for result, before, pool in zip(results, pools, after, strict=True):
         is_nan = np.isnan(result).reshape(6, -1)
-        assert list(np.flatnonzero(is_nan.all(1))) == list(np.flatnonzero(is_nan.any(1))) == [*spoilt]
+        assert (
+            list(np.flatnonzero(is_nan.all(1))) == list(np.flatnonzero(is_nan.any(1))) == [*spoilt]
+        )
         changed = np.flatnonzero((pool != before).reshape(3, -1).any(1))
         assert list(changed) == list(itertools.compress(slots, is_good))
 
@@ -212,7 +232,9 @@ def test_donated_pools_are_updated_in_place(rng):
 
         return jax.lax.scan(step, pools, length=3)
 
-    compiled = compile_for(steps, pools, normal(rng, (2, 64)), normal(rng, (64, 4)), donate_argnums=0)
+    compiled = compile_for(
+        steps, pools, normal(rng, (2, 64)), normal(rng, (64, 4)), donate_argnums=0
+    )
     assert compiled.memory_analysis().temp_size_in_bytes < pools[0].nbytes // 8
     assert kernels(compiled) == {"causal_conv1d_step": 1, "gated_delta_rule_step": 1}
 

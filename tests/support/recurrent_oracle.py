@@ -34,7 +34,9 @@ def delta_rule(inputs, normalizes, ids=None, state=None, cotangents=None):
     raw_q, raw_k, v, g, beta = map(f64, inputs)
     (tokens, heads, value_dim), (_, key_heads, key_dim) = v.shape, raw_q.shape
     norms = [np.sqrt((x * x).sum(-1, keepdims=True) + 1e-6) ** normalizes for x in (raw_q, raw_k)]
-    q, k = (np.repeat(x / n, heads // key_heads, 1) for x, n in zip((raw_q, raw_k), norms, strict=True))
+    q, k = (
+        np.repeat(x / n, heads // key_heads, 1) for x, n in zip((raw_q, raw_k), norms, strict=True)
+    )
     state = np.zeros((heads, key_dim, value_dim)) if state is None else f64(state)
     scale, out, history = key_dim**-0.5, np.zeros_like(v), []
     decay = [(not is_new(ids, t)) * np.exp(g[t])[:, None, None] for t in range(tokens)]

@@ -46,7 +46,7 @@ struct AttentionArgs {
   DType dtype;
   const void* q;  // [batches, tokens, heads, head_dim]
   void* out;      // [batches, tokens, heads, value_dim]
-  float* lse;  // [batches, tokens, heads]
+  float* lse;     // [batches, tokens, heads]
   PagedCache cache;
   int batches, tokens, sequences, heads, group;
 

@@ -13,7 +13,8 @@ inline Arenas ArenasOf(const AttentionArgs& args) {
 
 inline Queries QueriesOf(const AttentionArgs& args) {
   const PagedCache& cache = args.cache;
-  return {args.dtype, args.q, args.out, args.lse, args.heads, cache.head_dim, cache.value_dim, args.sinks};
+  return {args.dtype, args.q,         args.out,        args.lse,
+          args.heads, cache.head_dim, cache.value_dim, args.sinks};
 }
 
 // One row of a block: its place in q, out and lse, and in its sequence.

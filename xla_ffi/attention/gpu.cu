@@ -10,7 +10,8 @@ TiledArgs ForTiles(const AttentionArgs& args) {
   TiledArgs tiled{args, Divisor(cache.page_size), Divisor(args.group)};
   tiled.adjusts_scores = args.softcap > 0 || args.slopes;
   tiled.whole_query_chunks =
-      Aligned(args.q, args.out) && (cache.head_dim | cache.value_dim) * SizeOf(args.dtype) % kChunkBytes == 0;
+      Aligned(args.q, args.out) &&
+      (cache.head_dim | cache.value_dim) * SizeOf(args.dtype) % kChunkBytes == 0;
   tiled.whole_key_chunks = Aligned(cache.k.data, cache.v.data) && cache.head_dim % run == 0;
   tiled.whole_value_chunks = tiled.whole_key_chunks && cache.v.contiguous();
   tiled.transposed_values =

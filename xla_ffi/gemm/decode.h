@@ -3,6 +3,7 @@
 
 #include "gpu/async_copy.h"
 #include "gpu/blocks.h"
+#include "gpu/mma_hopper.h"
 
 namespace jk::gpu {
 
@@ -29,14 +30,28 @@ class GroupDecoder {
   static constexpr int kCentre = F::kHasMinimum ? 1 << (F::kLowBits + F::kHighBits - 1) : F::kZero;
 
   GroupScale w_;
-  uint32_t scales_, offsets_;
+  uint32_t pair_;  // the scale, and the value of a centred code of 0
 
  public:
+  // Whether each code is half a byte, which is decoded where it lies.
+  static constexpr bool kIsNibbles = kPaired && F::kLowBits == 4 && F::kHighBits == 0;
+  static_assert(!kIsNibbles || F::kLevels == Levels::kFp4 || kCentre == 8);
+
+  GroupDecoder() = default;
   JK_DEVICE explicit GroupDecoder(GroupScale w) : w_(w) {
-    const float offset = kCentre * w.scale - w.minimum;
-    scales_ = PackPair<BFloat16>(w.scale, w.scale);
-    offsets_ = F::kHasMinimum ? PackPair<BFloat16>(offset, offset) : kNegativeZeros;
+    const float scale = kIsNibbles && F::kLevels == Levels::kLinear ? 64 * w.scale : w.scale;
+    pair_ = PackPair<BFloat16>(scale, F::kHasMinimum ? kCentre * w.scale - w.minimum : scale);
   }
+
+#if defined(JK_HOPPER_DEVICE)
+  JK_DEVICE GroupDecoder FromLaneOfFour(int lane) const {
+    static_assert(kPaired || !F::kHasMinimum);
+    GroupDecoder other;
+    if constexpr (kPaired) other.pair_ = __shfl_sync(~0u, pair_, lane, 4);
+    if constexpr (!kPaired) other.w_ = {__shfl_sync(~0u, w_.scale, lane, 4), 0};
+    return other;
+  }
+#endif
 
   // Values 4i to 4i + 3 of the run.
   JK_DEVICE Packed<BFloat16, 4> operator()(const StoredRun<F>& run, int i) const {
@@ -48,10 +63,12 @@ class GroupDecoder {
       for (int j = 0; j < 4; ++j) values[j] = BiasedLevel<F>(word, j) * w_.scale + offset;
       return Pack<BFloat16>(values);
     } else {
+      const uint32_t scales = F::kHasMinimum ? TwiceHalf(pair_, 0) : pair_,
+                     offsets = F::kHasMinimum ? TwiceHalf(pair_, 1) : kNegativeZeros;
       Packed<BFloat16, 4> values;
 #pragma unroll
       for (int j = 0; j < 2; ++j)
-        values.words[j] = MultiplyAddPairs(CentredLevels(run, i, j), scales_, offsets_);
+        values.words[j] = MultiplyAddPairs(CentredLevels(run, i, j), scales, offsets);
       return values;
     }
   }
@@ -59,15 +76,18 @@ class GroupDecoder {
  private:
   JK_DEVICE static uint32_t CentredLevels(const StoredRun<F>& run, int i, int pair) {
     const uint32_t spread = pair ? 0x4342 : 0x4140;
-    if constexpr (F::kLevels == Levels::kLinear) {  // 0x4300 + code is 128 + code.
+    if constexpr (!kIsNibbles) {  // 0x4300 + code is 128 + code.
       const uint32_t biased = PermuteBytes(run.Word(i), 0x43, spread);
       return MultiplyAddPairs(biased, 0x3f803f80, (0xc300u + kCentre) * 0x10001);
-    } else {
-      // With its sign in bit 15 and the rest in bits 6 to 8, an FP4 code is 2^-127 times its level.
-      const uint32_t codes =
-          PermuteBytes(run.low.words[i % 4] >> i / 4 * 4 & 0x0f0f0f0f, 0, spread);
-      return MultiplyAddPairs(codes * 0x1040 & 0x81c081c0, 0x7f007f00, kNegativeZeros);
     }
+    const int shift = i / 4 * 4;
+    const uint32_t codes = PermuteBytes(run.low.words[i % 4], 0, spread) & 0x000f000f << shift;
+    if constexpr (F::kLevels == Levels::kLinear) {
+      // As the bits of a bfloat16, a byte is 2^-133 times its value. The result is in 64ths.
+      return MultiplyAddPairs(codes, (0x7f00 - (shift << 7)) * 0x10001, 0xbe00be00);
+    }
+    // With its sign in bit 15 and the rest in bits 6 to 8, an FP4 code is 2^-127 times its level.
+    return MultiplyAddPairs(codes * (0x1040 >> shift) & 0x81c081c0, 0x7f007f00, kNegativeZeros);
   }
 };
 
@@ -77,16 +97,6 @@ JK_DEVICE Packed<BFloat16, 8> DecodeChunk(const StoredRun<F>& run, int chunk) {
   const GroupDecoder<F> decode(run.header.Scale(8 * chunk / F::kGroup));
   const Packed<BFloat16, 4> low = decode(run, 2 * chunk), high = decode(run, 2 * chunk + 1);
   return {{low.words[0], low.words[1], high.words[0], high.words[1]}};
-}
-
-// Sends for the cache lines at which a run starts.
-template <typename F>
-JK_DEVICE void PrefetchRun(const QuantizedMatrix& matrix, uint32_t row, uint32_t run) {
-  if (run >= matrix.runs) return;
-  Prefetch(Locate<F::kLowBytes>(matrix.codes, row, matrix.runs, run));
-  if constexpr (F::kHighBits > 0)
-    Prefetch(Locate<F::kHighBytes>(matrix.high_bits, row, matrix.runs, run));
-  Prefetch(RunHeader<F>::Find(matrix, row, run));
 }
 
 }  // namespace jk::gpu

@@ -20,7 +20,7 @@ struct Plan {
   int row_warps, splits;  // A round is one step for each split.
   int tokens;             // the most in a tile
   int token_shift;        // 2^this threads fetch each token.
-  int rounds, ahead;      // Weights are sent for so many rounds before they are read.
+  int rounds;
 
   JK_INLINE int RoundChunks() const { return splits * kStepChunks; }
   // A round of each token, and then of the norm's weight, which may be twice as wide.
@@ -32,7 +32,9 @@ struct Plan {
 };
 
 // A chunk's place in its token's part of a buffer, which spares readers from bank conflicts.
-JK_DEVICE int Swizzled(int token, int chunk) { return chunk ^ ((chunk >> 3 & 1) | (token & 1) << 1); }
+JK_DEVICE int Swizzled(int token, int chunk) {
+  return chunk ^ ((chunk >> 3 & 1) | (token & 1) << 1);
+}
 
 // One thread's share of bringing x to shared memory, a round at a time.
 class Input {
@@ -170,7 +172,6 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   int lines[kLaneLines], offsets[kTokenTiles * kLaneRows];
 #pragma unroll
   for (int i = 0; i < kLaneLines; ++i) lines[i] = line(i);
-  const int early_line = line(quarter % kLaneLines);
 #pragma unroll
   for (int i = 0; i < kTokenTiles * kLaneRows; ++i) {
     const int token = Min(i / kLaneRows * kTile + TileRow(i % kLaneRows), tile.rows - 1);
@@ -196,9 +197,6 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
                                    kTokenTiles * kRowTiles * kLaneElements <=
                                72;
     read(0);
-#pragma unroll 1
-    for (int round = 1; round <= plan.ahead; ++round)
-      PrefetchRun<F>(matrix, early_line, first_run(round));
     AwaitEarlierKernels();
     input.Start(job, plan, norm, 0);
 #pragma unroll 1
@@ -207,7 +205,6 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
       for (int i = 0; i < kLaneLines; ++i) runs[i] = next[i];
       const bool is_last = round + 1 == plan.rounds;
       if (kHoldsTwo && !is_last) read(round + 1);
-      if (plan.ahead) PrefetchRun<F>(matrix, early_line, first_run(round + 1 + plan.ahead));
       const Values* x = input.Finish(plan, norm, round);
       if (!is_last) input.Start(job, plan, norm, round + 1);
       AddStep(sums, runs, x, offsets);
@@ -241,17 +238,16 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 Plan MakePlan(const ProductJob& job, int tokens) {
   const int64_t shares = job.UsualRowTiles(tokens) * CeilDiv(job.outputs, kWarpLines);
   const int64_t units = Multiprocessors() * (job.groups.starts ? 4 : 1);
-  const int warps = Knob("WARPS", job.groups.starts ? kMaxWarps / 4 : kMaxWarps),
+  const int warps = job.groups.starts ? kMaxWarps / 4 : kMaxWarps,
             steps = CeilDiv(job.inputs, kStepRuns * kRun);
   Plan plan{int(CeilDiv(shares, CeilDiv(shares, units * warps) * units)), 0, tokens};
-  plan.row_warps = Knob("R", Min(plan.row_warps, CeilDiv(job.outputs, kWarpLines)));
+  plan.row_warps = Min(plan.row_warps, CeilDiv(job.outputs, kWarpLines));
   plan.splits = Max(Min(warps / plan.row_warps, steps), 1);
   const size_t room = MaxSharedBytes() - kMaxThreads * sizeof(float);
   while (plan.SharedBytes() > room) --(plan.splits > 1 ? plan.splits : plan.row_warps);
   plan.rounds = CeilDiv(steps, plan.splits), plan.splits = CeilDiv(steps, plan.rounds);
   while (tokens << (plan.token_shift + 1) <= plan.row_warps * plan.splits * kWarpSize)
     ++plan.token_shift;
-  plan.ahead = Knob("AHEAD", 2);
   return plan;
 }
 

@@ -1,7 +1,8 @@
-// The shapes of Hopper's tiles for quantised weights.
-#include <algorithm>
-
-#include "gemm/hopper.h"
+// Quantised weights on Hopper. Their bytes are copied to shared memory as they are stored. The
+// warpgroups that multiply decode them into registers, as the instruction's left operand, so the
+// tokens make its narrow side. Where tiles are too few to fill the GPU, the blocks of a cluster
+// share out the terms of one.
+#include "gemm/hopper_codes.h"
 #include "gemm/product.h"
 
 namespace jk::gpu {
@@ -12,36 +13,274 @@ using namespace hopper;
 
 namespace {
 
-// kLines of the weight by kTokens.
-template <int kLines, int kTokens, int kDecoders, int kSlots, int kTokenSlots,
-          bool kTransposed = false>
-using Tiles = Loop<Quantized<kLines, kTransposed, kSlots, kDecoders * kGroupThreads>,
-                   Dense<kTokens, false, kTokenSlots, kGroupThreads>, true>;
-// So many sums leave no registers for threads that would gather tokens.
-using Widest = Loop<Quantized<128, false, 2, kGroupThreads>, Dense<256, false, 4, 0>, true, 184>;
+constexpr int kConsumers = 2 * kGroupThreads, kThreads = kConsumers + kGroupThreads;
+constexpr int kMaxSplitShift = 3;
+
+template <int kTokens_>
+struct Shape {
+  static constexpr int kTokens = kTokens_, kTiles = kTokens / kTile;
+  // With few tokens decoding is the bound, and a second block hides its latency.
+  static constexpr int kResident = kTokens <= 64 ? 2 : 1;
+  static constexpr int kRegisters = kResident == 2 ? 96 : 208,
+                       kProducerRegisters = kResident == 2 ? 48 : 88;
+  static constexpr int kCodeRoom = (kResident == 2 ? 80 : 96) << 10;
+  static constexpr int kJoined = kTokens <= 32 ? 2 : 1;  // steps that wait for their tokens as one
+  using Tokens = Dense<kTokens, false, kTokens == 64 || kTokens == 256 ? 4 : 8,
+                       kGroupThreads - Codes::kThreads, kJoined>;
+
+  struct Shared {
+    char codes[kCodeRoom], tokens[Tokens::kSlots * Tokens::kSlotBytes];
+    Ring<Codes::kMaxSlots> code_ring;
+    Ring<Tokens::kSlots / kJoined> token_ring;
+  };
+};
+
+struct Plan {
+  Source tokens;
+  Codes codes;
+  int split_shift;  // A cluster has 2^this blocks.
+  int split_terms;
+};
+
+#if defined(JK_HOPPER_DEVICE)
+
+// visit(tile) for the block's tiles, each with the block's own terms, in whole groups of runs.
+template <typename Visitor>
+JK_DEVICE void ForTiles(const ProductJob& job, const Plan& plan, Visitor visit) {
+  Cursor cursor;
+  ResultTile tile;
+#pragma unroll 1
+  for (uint32_t index = blockIdx.x; job.Find(index >> plan.split_shift, cursor, tile);
+       index += gridDim.x) {
+    tile.first_term = (index & ((1 << plan.split_shift) - 1)) * plan.split_terms;
+    const int terms = Min(Max(tile.terms - tile.first_term, 0), plan.split_terms);
+    tile.terms = CeilDiv(terms, kQuadTerms) * kQuadTerms;
+    visit(tile);
+  }
+}
+
+template <typename S>
+class Consumer {
+  using Tokens = typename S::Tokens;
+  using Sums = Accumulator[S::kTiles];
+
+  const ProductJob& job_;
+  const Plan& plan_;
+  typename S::Shared& shared_;
+  int warp_;
+  SlotCursor slot_;
+  unsigned token_pairs_ = 0;  // of slots, so far
+
+  JK_DEVICE char* Slot() const { return shared_.codes + slot_.index * plan_.codes.slot_bytes; }
+
+  JK_DEVICE void NextSlot() {
+    shared_.code_ring.Release(slot_.index);
+    slot_.Advance(plan_.codes.slots);
+  }
+
+  JK_DEVICE static unsigned RingUse(unsigned pair, int step) { return S::kJoined == 2 ? pair : 2 * pair + step; }
+
+  JK_DEVICE void Start(Sums& sums, const Tile<BFloat16> (&weights)[kStep / kTile], unsigned pair, int step) {
+    if (step % S::kJoined == 0) {
+      shared_.token_ring.WaitForData(RingUse(pair, step));
+      if (!plan_.tokens.is_mapped) FenceShared();
+    }
+    const uint64_t tokens = Describe(Tokens::Slot(shared_.tokens, 2 * pair), 0, 0) + step * Tokens::kSlotBytes / 16;
+    Pin(sums);
+    BeginProducts();
+#pragma unroll
+    for (int i = 0; i < kStep / kTile; ++i) {
+      StartProduct<BFloat16, S::kTiles, true>(sums, weights[i], tokens + 2 * i);
+    }
+    CommitProducts();
+  }
+
+  // Each step is decoded while the one before it is multiplied. No product is in flight between
+  // trips, or ptxas would keep registers for those of every format at once.
+  // It ends while it still holds the tile's last slot.
+  template <typename F>
+  JK_DEVICE void Multiply(Sums& sums, const ResultTile& tile) {
+    uint32_t run = tile.first_term / kRun;
+    const uint32_t end = run + tile.terms / kRun;
+    CodeReader<F> reader(plan_.codes, job_.across, job_.Across(tile), warp_ * kTile);
+    Tile<BFloat16> even[kStep / kTile], odd[kStep / kTile];
+    reader.Open(Slot(), run), reader.ReadScales(run), reader.Decode(even, run, 0);
+#pragma unroll 1
+    do {
+      const unsigned pair = token_pairs_++;
+      Start(sums, even, pair, 0);
+      reader.Decode(odd, run, 1);
+      Start(sums, odd, pair, 1);
+      WaitForProducts<1>();
+      if (S::kJoined == 1) shared_.token_ring.Release(RingUse(pair, 0));
+      if ((run += kQuadRuns) < end) {
+        if (run % kSlotRuns<F> == 0) {
+          NextSlot();
+          shared_.code_ring.filled[slot_.index].Wait(slot_.phase);
+          reader.Open(Slot(), run);
+        }
+        reader.ReadScales(run), reader.Decode(even, run, 0);
+      }
+      WaitForProducts<0>();
+      shared_.token_ring.Release(RingUse(pair, 1));
+    } while (run < end);
+    Pin(sums);
+  }
+
+  // Each warp's sums go to one block of the cluster, which adds them in order. Returns whether that
+  // is this one. They pass through the tokens' ring, as a block with a cluster has no other tile.
+  JK_DEVICE bool Join(Sums& sums) {
+    constexpr int kFours = S::kTiles * kLaneElements / 4;
+    static_assert(kFours * kConsumers * sizeof(Floats<4>) <= sizeof(shared_.tokens));
+    const int splits = 1 << plan_.split_shift;
+    const bool is_owner = ((warp_ ^ blockIdx.x) & (splits - 1)) == 0;
+    float* own = reinterpret_cast<float*>(shared_.tokens) + 4 * threadIdx.x;
+    SyncNamed(1, kConsumers);
+#pragma unroll
+    for (int i = 0; i < kFours; ++i) {
+      float* four = sums[i / 2].x + i % 2 * 4;
+      Store(own + i * 4 * kConsumers, Floats<4>{{four[0], four[1], four[2], four[3]}});
+      four[0] = four[1] = four[2] = four[3] = 0;
+    }
+    ArriveInCluster(), WaitForCluster();
+#pragma unroll(S::kTiles <= 2 ? 4 : 1)
+    for (int block = 0; block < (is_owner ? splits : 0); ++block) {
+      const float* theirs = InBlockOfCluster(own, block);
+#pragma unroll
+      for (int i = 0; i < kFours; ++i) {
+        const Floats<4> four = Load<4>(theirs + i * 4 * kConsumers);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sums[i / 2].x[i % 2 * 4 + j] += four[j];
+      }
+    }
+    ArriveInCluster();
+    return is_owner;
+  }
+
+ public:
+  JK_DEVICE Consumer(const ProductJob& job, const Plan& plan, typename S::Shared& shared, int warp)
+      : job_(job), plan_(plan), shared_(shared), warp_(warp) {}
+
+  JK_DEVICE void Run(const ResultTile& tile) {
+    Accumulator sums[1][S::kTiles] = {};
+    shared_.code_ring.filled[slot_.index].Wait(slot_.phase);
+    if (tile.terms > 0) {
+      VisitFormatOnDevice(job_.across.quantized.qtype,
+                          [&](auto format) __attribute__((always_inline)) { Multiply<decltype(format)>(sums[0], tile); });
+    }
+    // The warp's own lines of the last slot are its staging.
+    static_assert(sizeof(Staging) == kTile * Codes::kLineBytes);
+    if (plan_.split_shift == 0 || Join(sums[0])) {
+      job_.Finish<true>(tile, sums, warp_ * kTile, 0, reinterpret_cast<Staging*>(Slot())[warp_]);
+    }
+    if (plan_.split_shift > 0) WaitForCluster();
+    FenceShared();
+    NextSlot();
+  }
+};
+
+#endif  // JK_HOPPER_DEVICE
+
+template <typename S>
+__global__ void __launch_bounds__(MaxThreads(kThreads), S::kResident)
+    QuantizedKernel(const JK_GRID_CONSTANT ProductJob job, const JK_GRID_CONSTANT Plan plan) {
+#if defined(JK_HOPPER_DEVICE)
+  using Tokens = typename S::Tokens;
+  AdmitNextKernel();
+  auto& shared = AlignedShared<typename S::Shared>();
+  if (threadIdx.x == 0) {
+    shared.code_ring.Init(Codes::kThreads, kConsumers / kWarpSize);
+    shared.token_ring.Init(S::kJoined * (plan.tokens.is_mapped ? 1 : Tokens::kThreads), kConsumers / kWarpSize);
+    FenceShared();
+  }
+  __syncthreads();
+  const int warp = Shuffle<int>(threadIdx.x / kWarpSize, 0);
+  if (warp < kConsumers / kWarpSize) {
+    GrowRegisters<S::kRegisters>();
+    AwaitEarlierKernels();
+    Consumer<S> consumer(job, plan, shared, warp);
+    ForTiles(job, plan, [&](const ResultTile& tile) __attribute__((always_inline)) { consumer.Run(tile); });
+  } else {
+    ShrinkRegisters<S::kProducerRegisters>();
+    const int thread = threadIdx.x - kConsumers;
+    if (warp < (kConsumers + Codes::kThreads) / kWarpSize) {
+      if (!job.ReadsEarly()) AwaitEarlierKernels();
+      SlotCursor slot;
+      ForTiles(job, plan, [&](const ResultTile& tile) {
+        plan.codes.Fetch(job.across, job.Across(tile), tile.first_term, tile.terms, thread,
+                         shared.codes, shared.code_ring, slot);
+      });
+      CommitCopies(), WaitForCopies<0>();
+    } else {
+      AwaitEarlierKernels();
+      Tokens::Run(job.down, plan.tokens, thread - Codes::kThreads, shared.tokens, shared.token_ring,
+                  [&](auto load) {
+                    ForTiles(job, plan, [&](const ResultTile& tile) {
+                      load({tile.first_row, tile.rows, tile.first_term}, tile.terms);
+                    });
+                  });
+    }
+  }
+#endif
+}
+
+struct Choice {
+  int tokens, split_shift;
+  int64_t cycles;  // an estimate
+};
+
+// Decoding bounds a tile of few tokens, and the matrix units one of many.
+Choice Consider(const ProductJob& job, int tokens) {
+  const int units = Multiprocessors(), resident = tokens <= 64 ? 2 : 1;
+  const int64_t columns = CeilDiv(job.outputs, Codes::kLines);
+  int64_t tiles = job.UsualRowTiles(tokens) * columns;
+  if (job.groups.starts) {  // Half of the groups have more rows than usual.
+    const int more = job.UsualRows() + std::sqrt(job.UsualRows());
+    tiles += tiles * CeilDiv(more, tokens) / CeilDiv(job.UsualRows(), tokens), tiles /= 2;
+  }
+  int shift = 0;
+  while (shift < kMaxSplitShift && tiles << (shift + 1) <= units * Knob("FILL", resident) &&
+         job.inputs >> (shift + 1) >= Knob("MINK", 512) && !job.groups.starts)
+    ++shift;
+  shift = Knob("SPLIT", shift);
+  const int64_t each = (job.inputs >> shift) * Max(17 * tokens, 900 + 5 * tokens) / 256 +
+                       tokens * (shift ? 48 : 16);
+  return {tokens, shift, CeilDiv(tiles << shift, units) * each};
+}
+
+template <typename S>
+bool Run(const Device& device, ProductJob job, int split_shift) {
+  const auto kernel = QuantizedKernel<S>;
+  if (!CanRun(kernel)) return false;
+  const unsigned tiles = job.SetTile(S::kTokens, Codes::kLines);
+  const Codes codes(job.across, S::kCodeRoom);
+  const int slot_terms = codes.slot_runs * kRun;
+  const Plan plan{S::Tokens::Describe(job.down, false), codes, split_shift,
+                  CeilDiv(job.inputs, slot_terms << split_shift) * slot_terms};
+  const unsigned blocks =
+      split_shift ? tiles << split_shift : Min<unsigned>(tiles, S::kResident * Multiprocessors());
+  LaunchEarly(kernel, {blocks, kThreads, sizeof(typename S::Shared), 0, 1u << split_shift}, device,
+              job, plan);
+  return true;
+}
 
 }  // namespace
 
 bool QuantizedOnHopper(const Device& device, const ProductJob& job) {
   if (!Suits(job.down, DType::kBFloat16)) return false;
-  if (job.transposed) return Run<Tiles<128, 128, 1, 4, 5, true>>(device, job, false);
-  // Shared memory's bandwidth bounds a step, and each multiprocessor takes whole tiles.
-  const auto cost = [&](int lines, int tokens) {
-    const int64_t tiles = job.UsualRowTiles(tokens) * CeilDiv(job.outputs, lines);
-    return CeilDiv(tiles, Multiprocessors()) * (2 * lines + tokens * (1 + lines / kGroupRows));
-  };
-  const int costs[] = {job.down.order.IsPlain() ? int(cost(128, 256)) : INT32_MAX,
-                       int(cost(128, 128)), int(cost(128, 64)), int(cost(64, 64))};
-  switch (Knob("TILE", std::min_element(costs, costs + 4) - costs)) {
-    case 0:
-      return Run<Widest>(device, job, false);
-    case 1:
-      return Run<Tiles<128, 128, 1, 4, 5>>(device, job, false);
-    case 2:
-      return Run<Tiles<128, 64, 2, 4, 8>>(device, job, false);
-    default:
-      return Run<Tiles<64, 64, 2, 6, 12>>(device, job, false);
+  if (job.transposed) return TransposedQuantizedOnHopper(device, job);
+  if (!Codes::Suit(job.across)) return false;
+  Choice best = Consider(job, kTile);
+  for (int tokens = 2 * kTile; tokens <= 256; tokens *= 2) {
+    if (const Choice other = Consider(job, tokens); other.cycles < best.cycles) best = other;
   }
+  if (Knob("TILE", 0)) best = Consider(job, Knob("TILE", 0));
+  const auto run = best.tokens == 16    ? Run<Shape<16>>
+                   : best.tokens == 32  ? Run<Shape<32>>
+                   : best.tokens == 64  ? Run<Shape<64>>
+                   : best.tokens == 128 ? Run<Shape<128>>
+                                        : Run<Shape<256>>;
+  return run(device, job, best.split_shift);
 }
 
 #else

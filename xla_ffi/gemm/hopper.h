@@ -10,8 +10,7 @@
 namespace jk::gpu::hopper {
 
 // Left has 64 rows for each warpgroup that multiplies. If kSwapped it is the factor `across`, so
-// that a few tokens make the instruction's narrow side. A Right with no threads must be mapped, and
-// one of Left's starts its copies.
+// that a few tokens make the instruction's narrow side.
 template <typename Left_, typename Right_, bool kSwapped_, int kRegisters_ = 0, int kResident_ = 1>
 struct Loop {
   using Left = Left_;
@@ -38,7 +37,6 @@ struct Loop {
 
 struct Sources {
   Source left, right;
-  int fence, skew;
 };
 
 #if defined(JK_HOPPER_DEVICE)
@@ -94,7 +92,6 @@ class Consumer {
   }
 
  public:
-  int skew = 0;
   JK_DEVICE Consumer(typename L::Shared& shared, int row, bool is_gathered)
       : shared_(shared), row_(row), is_gathered_(is_gathered) {}
 
@@ -132,12 +129,8 @@ JK_DEVICE void Consume(const Job& job, const Sources& sources, typename L::Share
   const bool is_gathered =
       (L::Left::kCopiesAsync && !sources.left.is_mapped) || !sources.right.is_mapped;
   const int first_row = warp / 4 * kGroupRows;
-  Consumer<L> consumer(shared, first_row, is_gathered && sources.fence);
+  Consumer<L> consumer(shared, first_row, is_gathered);
   AwaitEarlierKernels();
-  if (sources.skew && first_row) {
-    shared.right_ring.WaitForData(0);
-    for (long long t = clock64(); clock64() - t < sources.skew;);
-  }
   Cursor cursor;
   ResultTile tile;
   for (uint32_t index = blockIdx.x; job.Find(index, cursor, tile); index += gridDim.x) {
@@ -162,47 +155,18 @@ JK_DEVICE Window WindowOf(const Job& job, const ResultTile& tile) {
   return kIsAcross ? job.Across(tile) : job.Down(tile);
 }
 
-// `also` takes the tile, and a term at which the loader starts a slot.
-template <typename Loader, bool kIsAcross, typename Job, typename Also>
+template <typename Loader, bool kIsAcross, typename Job>
 JK_DEVICE void Produce(const Job& job, const Source& source, int thread, char* slots,
-                       Ring<Loader::kSlots>& ring, Also also) {
+                       Ring<Loader::kSlots>& ring) {
   if (!kIsAcross || !job.ReadsEarly()) AwaitEarlierKernels();
   Loader::Run(kIsAcross ? job.across : job.down, source, thread, slots, ring, [&](auto load) {
     Cursor cursor;
     ResultTile tile;
 #pragma unroll 1
     for (uint32_t index = blockIdx.x; job.Find(index, cursor, tile); index += gridDim.x) {
-      load(WindowOf<kIsAcross>(job, tile), tile.terms, [&](int term) { also(tile, term); });
+      load(WindowOf<kIsAcross>(job, tile), tile.terms);
     }
   });
-}
-
-template <typename L, typename Job>
-JK_DEVICE void ProduceEither(const Job& job, const Sources& sources, typename L::Shared& shared,
-                             int warp) {
-  using Left = typename L::Left;
-  using Right = typename L::Right;
-  const int thread = threadIdx.x - L::kConsumers;
-  if constexpr (Right::kThreads > 0) {
-    if (warp >= (L::kConsumers + Left::kThreads) / kWarpSize) {
-      return Produce<Right, !L::kSwapped>(job, sources.right, thread - Left::kThreads, shared.right,
-                                          shared.right_ring, [](const ResultTile&, int) {});
-    }
-  }
-  unsigned use = 0;
-  const auto fetch_right = [&](const ResultTile& tile, int first) {
-    if constexpr (Right::kThreads == 0) {
-      AwaitEarlierKernels();
-#pragma unroll 1
-      for (int term = first; thread == 0 && term < Min(first + Left::kDepth, tile.terms);
-           term += kStep) {
-        Right::CopyMapped(job.down, sources.right.map, job.Down(tile), term, shared.right,
-                          shared.right_ring, use++);
-      }
-      SyncWarp();
-    }
-  };
-  Produce<Left, L::kSwapped>(job, sources.left, thread, shared.left, shared.left_ring, fetch_right);
 }
 
 #endif  // JK_HOPPER_DEVICE
@@ -228,15 +192,15 @@ __global__ void __launch_bounds__(MaxThreads(L::kThreads), L::kResident)
     Consume<L>(job, sources, shared, warp);
   } else {
     SetRegisters<L::kProducerRegisters, L::kEven>();
-    ProduceEither<L>(job, sources, shared, warp);
+    const int thread = threadIdx.x - L::kConsumers;
+    if (warp < (L::kConsumers + Left::kThreads) / kWarpSize) {
+      Produce<Left, L::kSwapped>(job, sources.left, thread, shared.left, shared.left_ring);
+    } else {
+      Produce<Right, !L::kSwapped>(job, sources.right, thread - Left::kThreads, shared.right,
+                                   shared.right_ring);
+    }
   }
 #endif
-}
-
-// Whether a dense factor suits these kernels, which number its chunks with 32 bits.
-inline bool Suits(const Factor& factor, DType dtype) {
-  return factor.aligned && factor.dense.dtype == dtype && dtype != DType::kFloat32 &&
-         int64_t{factor.lines} * (factor.width / 8) < UINT32_MAX;
 }
 
 // `has_whole_steps` says that every sum has a multiple of kStep terms. Returns false on other GPUs.
@@ -249,8 +213,7 @@ bool Run(const Device& device, Job job, bool has_whole_steps) {
   const unsigned tiles =
       L::kSwapped ? job.SetTile(Right::kSize, Left::kSize) : job.SetTile(Left::kSize, Right::kSize);
   const Sources sources{Left::Describe(L::kSwapped ? job.across : job.down, has_whole_steps),
-                        Right::Describe(L::kSwapped ? job.down : job.across, has_whole_steps),
-                        Knob("FENCE", 1), Knob("SKEW", 0)};
+                        Right::Describe(L::kSwapped ? job.down : job.across, has_whole_steps)};
   const unsigned blocks = Min<unsigned>(tiles, L::kResident * Multiprocessors());
   LaunchEarly(kernel, {blocks, L::kThreads, sizeof(typename L::Shared)}, device, job, sources);
   return true;

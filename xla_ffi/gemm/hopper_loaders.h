@@ -19,6 +19,12 @@ struct Slots {
   using Shared = SharedMatrix<BFloat16, kLines, kTransposed ? kSize : kDepth>;
 };
 
+// Whether a dense factor suits these kernels, which number its chunks with 32 bits.
+inline bool Suits(const Factor& factor, DType dtype) {
+  return factor.aligned && factor.dense.dtype == dtype && dtype != DType::kFloat32 &&
+         int64_t{factor.lines} * (factor.width / 8) < UINT32_MAX;
+}
+
 // How a loader reaches its factor: through the copy engine if `is_mapped`.
 struct Source {
   CUtensorMap map;
@@ -26,15 +32,15 @@ struct Source {
 };
 
 // 16-bit values. The copy engine takes lines that lie in order, and threads gather the others.
-template <int kSize, bool kTransposed, int kSlots, int kThreads>
+// kJoined slots share a place in the ring, and each brings its own arrivals.
+template <int kSize, bool kTransposed, int kSlots, int kThreads, int kJoined = 1>
 struct Dense : Slots<kSize, kTransposed, kStep, kSlots, kThreads> {
   using Base = Slots<kSize, kTransposed, kStep, kSlots, kThreads>;
   static constexpr bool kCopiesAsync = true;
 
   // A box that passes the end of a transposed window would add other lines to the sums.
   static Source Describe(const Factor& from, bool has_whole_steps) {
-    if (!from.order.IsPlain() || from.half % 8 || (kTransposed && !has_whole_steps) ||
-        Knob("NOTMA", 0))
+    if (!from.order.IsPlain() || from.half % 8 || (kTransposed && !has_whole_steps))
       return {};
     const cuuint64_t width = from.width, lines = from.lines, bytes = 2 * width;
     if (!from.half) {
@@ -48,28 +54,30 @@ struct Dense : Slots<kSize, kTransposed, kStep, kSlots, kThreads> {
   }
 
 #if defined(JK_HOPPER_DEVICE)
-  // for_tiles(load) calls load(window, terms, also) for each of the block's tiles. A quantised
-  // loader calls also(term) as it starts each slot.
+  // for_tiles(load) calls load(window, terms) for each of the block's tiles.
   template <typename ForTiles>
   JK_DEVICE static void Run(const Factor& from, const Source& source, int thread, char* slots,
-                            Ring<kSlots>& ring, ForTiles for_tiles) {
+                            Ring<kSlots / kJoined>& ring, ForTiles for_tiles) {
     unsigned use = 0;
     if (source.is_mapped) {
       if (thread >= kWarpSize) return;
-      return for_tiles([&](Window window, int terms, auto) {
+      return for_tiles([&](Window window, int terms) {
         for (int term = 0; thread == 0 && term < terms; term += kStep) {
-          CopyMapped(from, source.map, window, term, slots, ring, use++);
+          Barrier& filled = ring.WaitForRoom(use / kJoined);
+          StartBoxes(from, source.map, window, term, Slot(slots, use++), filled);
+          filled.Arrive();
         }
         SyncWarp();
       });
     }
     // A warp takes kWarpLines lines. Each lane looks up a few, and eight lanes copy one together.
     constexpr int kWarpLines = Base::kLines * kWarpSize / kThreads;
-    constexpr int kLookups = CeilDiv(kWarpLines, kWarpSize), kPanels = kTransposed ? kSize / kStep : 1;
+    constexpr int kLookups = CeilDiv(kWarpLines, kWarpSize),
+                  kPanels = kTransposed ? kSize / kStep : 1;
     constexpr uint32_t kNone = UINT32_MAX;
     const int first_line = thread / kWarpSize * kWarpLines, chunks = from.width / 8;
     const Chunk* values = static_cast<const Chunk*>(from.dense.data);
-    for_tiles([&](Window window, int terms, auto) {
+    for_tiles([&](Window window, int terms) {
       uint32_t starts[kLookups];
       const auto look_up = [&](int first) {
 #pragma unroll
@@ -82,9 +90,9 @@ struct Dense : Slots<kSize, kTransposed, kStep, kSlots, kThreads> {
 #pragma unroll 1
       for (int term = 0; term < terms; term += kStep, ++use) {
         const typename Base::Shared to{Slot(slots, use).data + first_line * 2 * kStep};
-        const int first = (kTransposed ? window.first_column : term) / 8 + Lane() % 8;
+        const int first = (window.first_column + (kTransposed ? 0 : term)) / 8 + Lane() % 8;
         const Chunk* columns = values + (first < chunks ? first : 0);
-        Barrier& filled = ring.WaitForRoom(use);
+        Barrier& filled = ring.WaitForRoom(use / kJoined);
 #pragma unroll
         for (int line = 0; line < kWarpLines; line += 4) {
           const uint32_t start = Shuffle(starts[line / kWarpSize], line % kWarpSize + Lane() / 8);
@@ -96,7 +104,8 @@ struct Dense : Slots<kSize, kTransposed, kStep, kSlots, kThreads> {
             const bool has_column = first + panel * 8 < chunks;
             if (!(kTransposed ? has_column : has_line)) continue;
             CopyChunkAsync(to.Within(line, panel * 2 * kStep, Lane() / 8, Lane() % 8 * kChunkBytes),
-                           own + panel * 8, (kTransposed ? has_line : has_column) ? kChunkBytes : 0);
+                           own + panel * 8,
+                           (kTransposed ? has_line : has_column) ? kChunkBytes : 0);
           }
         }
         filled.ArriveWithCopies();
@@ -111,10 +120,8 @@ struct Dense : Slots<kSize, kTransposed, kStep, kSlots, kThreads> {
   }
 
   // One thread fills a slot.
-  JK_DEVICE static void CopyMapped(const Factor& from, const CUtensorMap& map, Window window,
-                                   int term, char* slots, Ring<kSlots>& ring, unsigned use) {
-    const auto to = Slot(slots, use);
-    Barrier& filled = ring.WaitForRoom(use);
+  JK_DEVICE static void StartBoxes(const Factor& from, const CUtensorMap& map, Window window,
+                                   int term, typename Base::Shared to, Barrier& filled) {
     filled.Expect(Base::kSlotBytes);
     if constexpr (kTransposed) {
 #pragma unroll
@@ -123,23 +130,18 @@ struct Dense : Slots<kSize, kTransposed, kStep, kSlots, kThreads> {
                 filled);
       }
     } else {
-      CopyBox(to.data, map, term, from.half ? 0 : window.first_line, 0,
+      CopyBox(to.data, map, window.first_column + term, from.half ? 0 : window.first_line, 0,
               from.half ? window.first_line / 8 : 0, filled);
     }
-    filled.Arrive();
   }
 #endif
 };
 
 // A thread decodes whole runs, four to a line, and reads them a slot ahead. Outside the window it
 // repeats the last line or run, which meets zeros or gives results that are dropped.
-template <int kSize, bool kTransposed, int kSlots, int kThreads>
-struct Quantized : Slots<kSize, kTransposed, 4 * kRun, kSlots, kThreads> {
-  using Base = Slots<kSize, kTransposed, 4 * kRun, kSlots, kThreads>;
-  static_assert(!kTransposed || kSize == 4 * kRun);
-  static constexpr int kPassLines = kThreads / 4, kPasses = Base::kLines / kPassLines;
+struct TransposedQuantized : Slots<4 * kRun, true, 4 * kRun, 4, kGroupThreads> {
+  static constexpr int kPassLines = kThreads / 4, kPasses = kLines / kPassLines;
   static constexpr bool kCopiesAsync = false;
-  static constexpr int kAhead = 5;  // Slots are sent for this many before they are read.
 
   static Source Describe(const Factor&, bool) { return {}; }
 
@@ -151,38 +153,27 @@ struct Quantized : Slots<kSize, kTransposed, 4 * kRun, kSlots, kThreads> {
     const int quarter = thread & 1 | thread >> 2 & 2, own = thread >> 1 & 3 | thread >> 4 << 2;
     const QuantizedMatrix& matrix = from.quantized;
     unsigned use = 0;
-    for_tiles([&](Window window, int terms, auto also) {
+    for_tiles([&](Window window, int terms) {
       if (terms == 0) return;
       VisitFormatOnDevice(matrix.qtype, [&](auto format) {
         using F = decltype(format);
-        const auto line = [&](int pass, int term) {
-          const int i = (kTransposed ? term : 0) + pass * kPassLines + own;
-          return window.first_line + from.NearestOffset(window, i);
-        };
-        const auto first_run = [&](int term) {
-          return (kTransposed ? window.first_column : term) / kRun;
-        };
+        const uint32_t run = Min<uint32_t>(window.first_column / kRun + quarter, matrix.runs - 1);
         StoredRun<F> next[kPasses], runs[kPasses];
         const auto read = [&](int term) {
-          const uint32_t run = Min<uint32_t>(first_run(term) + quarter, matrix.runs - 1);
 #pragma unroll
-          for (int pass = 0; pass < kPasses; ++pass) next[pass].Read(matrix, line(pass, term), run);
-        };
-        const auto prefetch = [&](int term) {
-          if (quarter < kPasses) PrefetchRun<F>(matrix, line(quarter, term), first_run(term));
+          for (int pass = 0; pass < kPasses; ++pass) {
+            const int line = from.NearestOffset(window, term + pass * kPassLines + own);
+            next[pass].Read(matrix, window.first_line + line, run);
+          }
         };
         read(0);
 #pragma unroll 1
-        for (int i = 1; i <= kAhead; ++i) prefetch(i * Base::kDepth);
-#pragma unroll 1
-        for (int term = 0; term < terms; term += Base::kDepth, ++use) {
+        for (int term = 0; term < terms; term += kDepth, ++use) {
 #pragma unroll
           for (int pass = 0; pass < kPasses; ++pass) runs[pass] = next[pass];
-          if (term + Base::kDepth < terms) read(term + Base::kDepth);
-          prefetch(term + (kAhead + 1) * Base::kDepth);
-          also(term);
+          if (term + kDepth < terms) read(term + kDepth);
           Barrier& filled = ring.WaitForRoom(use);
-          const typename Base::Shared to{slots + use % kSlots * Base::kSlotBytes};
+          const Shared to{slots + use % kSlots * kSlotBytes};
 #pragma unroll
           for (int i = 0; i < 4 * kPasses; ++i) {
             char* chunk =

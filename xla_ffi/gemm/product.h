@@ -173,6 +173,7 @@ void FewTokensProduct(const Device& device, ProductJob job, const InputNorm& nor
 // These return false, and do nothing, unless the GPU is a Hopper and the factors suit its kernels.
 bool DenseOnHopper(const Device& device, const ProductJob& job);
 bool QuantizedOnHopper(const Device& device, const ProductJob& job);
+bool TransposedQuantizedOnHopper(const Device& device, const ProductJob& job);
 bool OuterOnHopper(const Device& device, const OuterJob& job);
 
 }  // namespace jk::gpu

@@ -33,8 +33,11 @@ struct RunHeader {
   }
 
   JK_DEVICE void Read(const QuantizedMatrix& matrix, uint32_t row, uint32_t run) {
+    ReadAt(Find(matrix, row, run), run);
+  }
+
+  JK_DEVICE void ReadAt(const uint8_t* header, uint32_t run) {
     constexpr int kBytes = F::kFactorBytes * F::kRunGroups;
-    const uint8_t* header = Find(matrix, row, run);
     shared = LoadPacked<F::kSharedBytes>(header).words[0], factors = 0;
     if constexpr (F::kHasFactors) {
       factors =

@@ -41,6 +41,11 @@ JK_DEVICE int DotBytes(uint32_t a, uint32_t b, int sum) {
 
 inline constexpr uint32_t kNegativeZeros = 0x80008000;  // Adding them changes nothing.
 
+// A word's low or high half, in both. As an operand of paired arithmetic it costs nothing.
+JK_DEVICE uint32_t TwiceHalf(uint32_t word, int half) {
+  return PermuteBytes(word, word, half ? 0x3232 : 0x1010);
+}
+
 // a b + c, for words of two bfloat16.
 JK_DEVICE uint32_t MultiplyAddPairs(uint32_t a, uint32_t b, uint32_t c) {
 #if defined(__CUDA_ARCH__)

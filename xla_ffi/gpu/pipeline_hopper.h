@@ -115,6 +115,18 @@ JK_DEVICE void ArriveNamed(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// A barrier among the threads of a cluster that have not ended.
+JK_DEVICE void ArriveInCluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+JK_DEVICE void WaitForCluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// The same place in another block's shared memory.
+template <typename T>
+JK_DEVICE T* InBlockOfCluster(T* own, int block) {
+  T* theirs;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(own), "r"(block));
+  return theirs;
+}
+
 template <int kCount>
 JK_DEVICE void ShrinkRegisters() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));

@@ -127,10 +127,14 @@ int ResidentBlocks(Kernel kernel, int threads, size_t shared_bytes = 0) {
 }
 
 template <typename... Params, typename... Args>
-void LaunchWith(cudaLaunchAttribute* attributes, unsigned count, void (*kernel)(Params...),
+void LaunchWith(cudaLaunchAttribute (&attributes)[3], unsigned count, void (*kernel)(Params...),
                 LaunchShape shape, const Device& device, const Args&... args) {
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
   AllowSharedBytes(kernel, shape.shared_bytes);
+  if (shape.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {shape.cluster, 1, 1};
+  }
   const cudaLaunchConfig_t config{shape.grid,         shape.block,
                                   shape.shared_bytes, static_cast<cudaStream_t>(device.stream),
                                   attributes,         count};
@@ -140,7 +144,8 @@ void LaunchWith(cudaLaunchAttribute* attributes, unsigned count, void (*kernel)(
 template <typename... Params, typename... Args>
 void Launch(void (*kernel)(Params...), LaunchShape shape, const Device& device,
             const Args&... args) {
-  LaunchWith(nullptr, 0, kernel, shape, device, args...);
+  cudaLaunchAttribute attributes[3] = {};
+  LaunchWith(attributes, 0, kernel, shape, device, args...);
 }
 
 // Hopper's programmatic dependent launch. Code compiled for an older GPU cannot wait for it.
@@ -150,7 +155,7 @@ void LaunchEarly(void (*kernel)(Params...), LaunchShape shape, const Device& dev
   cudaFuncAttributes compiled = {};
   if (device.follows_kernel) Check(cudaFuncGetAttributes(&compiled, kernel));
   if (compiled.ptxVersion < 90) return Launch(kernel, shape, device, args...);
-  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization}};
+  cudaLaunchAttribute attributes[3] = {{cudaLaunchAttributeProgrammaticStreamSerialization}};
   attributes[0].val.programmaticStreamSerializationAllowed = 1;
   unsigned count = 1;
 #if CUDART_VERSION >= 12080

@@ -56,7 +56,9 @@ def _kv_scratch(backend: str, v_cache: Shaped, layout: Any, **rest: Any) -> dict
     cache = KVCache.tree_unflatten(layout, (None, v_cache, None, None))
     tile_dim = max(CONSTANTS["attention_narrowest_tile"], 1 << (cache.head_dim - 1).bit_length())
     sizes: Any = {"kv_heads": cache.num_kv_heads, "page_size": cache.page_size}
-    return _scratch(backend, **sizes, tile_dim=min(tile_dim, CONSTANTS["attention_widest_tile"]), **rest)
+    return _scratch(
+        backend, **sizes, tile_dim=min(tile_dim, CONSTANTS["attention_widest_tile"]), **rest
+    )
 
 
 def _latent_scratch(backend: str, cache: Shaped, **rest: Any) -> dict[str, Shaped]:

@@ -80,6 +80,8 @@ def _fused_scratch(backend: str, x: Shaped, norm: Any, activation: Any, **rest: 
 def _fuses_norm(x: Shaped, norm: Shaped, qtype: str | None, **rest: Any) -> bool:
     if product.tokens_of(x) == 1 and (qtype is None or product.rounds_to_int8("cuda", x, **rest)):
         return True
+    if qtype and __import__("os").environ.get("APART"):
+        return False
     is_narrow = x.dtype == jnp.bfloat16 and (qtype is not None or norm.dtype == x.dtype)
     return is_narrow and product.tokens_of(x) <= _MAX_NORMED_TOKENS
 

@@ -15,7 +15,14 @@ from jaxkernels.reference.recurrent import gated_delta_rule as reference
 
 MAX_KEY_DIM = 128
 _HEADS, _GATES, _STATE = "... _ H _", "... _ H", "... H _ _"
-_SMOOTH = {"q": _HEADS, "k": _HEADS, "v": _HEADS, "g": _GATES, "beta": _GATES, "initial_state": _STATE}
+_SMOOTH = {
+    "q": _HEADS,
+    "k": _HEADS,
+    "v": _HEADS,
+    "g": _GATES,
+    "beta": _GATES,
+    "initial_state": _STATE,
+}
 _OPERANDS = _SMOOTH | {"segment_ids": "... _"}
 
 
@@ -55,7 +62,10 @@ def _backward_reference(
 def _backward_scratch(backend: str, k: Shaped, v: Shaped, **_: Any) -> Any:
     """For the state at each chunk."""
     *batch, tokens, heads, value_dim = v.shape
-    chunk, step = CONSTANTS["delta_chunk"], CONSTANTS[f"delta_{'cpu' if backend == 'cpu' else 'gpu'}_columns"]
+    chunk, step = (
+        CONSTANTS["delta_chunk"],
+        CONSTANTS[f"delta_{'cpu' if backend == 'cpu' else 'gpu'}_columns"],
+    )
     columns = -(-value_dim // step) * step
     if backend == "cpu":  # Each thread has one key head at a time, and room to align it.
         workers = jax.core.min_dim(cpu_workers(), math.prod(batch) * k.shape[-2])

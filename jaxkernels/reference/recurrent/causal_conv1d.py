@@ -27,7 +27,9 @@ def causal_conv1d(
 ) -> Array:
     inputs = [widen(x)]
     for _ in range(weight.shape[1] - 1):
-        earlier = jnp.concatenate([jnp.zeros_like(inputs[0][..., :1, :]), inputs[0][..., :-1, :]], -2)
+        earlier = jnp.concatenate(
+            [jnp.zeros_like(inputs[0][..., :1, :]), inputs[0][..., :-1, :]], -2
+        )
         if segment_ids is not None:
             earlier = jnp.where(restarts(segment_ids)[..., None], 0, earlier)
         inputs.insert(0, earlier)

@@ -57,7 +57,14 @@ def gated_delta_rule(
 
 
 def gated_delta_rule_step(
-    q: Array, k: Array, v: Array, g: Array, beta: Array, scale: float, normalize_qk: bool, **batch: Any
+    q: Array,
+    k: Array,
+    v: Array,
+    g: Array,
+    beta: Array,
+    scale: float,
+    normalize_qk: bool,
+    **batch: Any,
 ) -> tuple[Array, Array]:
     step = partial(_step, scale=scale, normalize_qk=normalize_qk)
     return over_pool(step, (q, k, v, g, beta), **batch)
@@ -66,7 +73,8 @@ def gated_delta_rule_step(
 def net_gates(b: Array, a: Array, log_rates: Array, rate_biases: Array) -> tuple[Array, Array]:
     """A gated delta net's `g` and `beta`, from its projections and parameters."""
     log_rates, rate_biases = (
-        jnp.expand_dims(x.astype(widen(a).dtype), range(a.ndim - 1)) for x in (log_rates, rate_biases)
+        jnp.expand_dims(x.astype(widen(a).dtype), range(a.ndim - 1))
+        for x in (log_rates, rate_biases)
     )
     return -jnp.exp(log_rates) * jax.nn.softplus(widen(a) + rate_biases), jax.nn.sigmoid(widen(b))
 

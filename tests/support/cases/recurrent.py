@@ -37,7 +37,9 @@ def steps(x, weight, gates, inputs, states, slots, lengths, **options):
     x, inputs = jk.causal_conv1d_step(x, weight, inputs, slots, lengths, **options)
     x = x.reshape(x.shape[0], 2, 4)
     states = states.astype("float32") if states.dtype.itemsize == 2 else states
-    return inputs, jk.gated_delta_rule_step(x, x, x, gates, gates, states, slots, lengths, **options)
+    return inputs, jk.gated_delta_rule_step(
+        x, x, x, gates, gates, states, slots, lengths, **options
+    )
 
 
 HEADS = P(None, None, "x")
@@ -46,7 +48,12 @@ CASES = [
     Case(
         "causal_conv1d",
         convolution,
-        lambda rng, n: (normal(rng, (n, 5, 8)), normal(rng, (8, 3)), normal(rng, 8), segments(rng, n)),
+        lambda rng, n: (
+            normal(rng, (n, 5, 8)),
+            normal(rng, (8, 3)),
+            normal(rng, 8),
+            segments(rng, n),
+        ),
         token_axes=(0, None, None, 0),
         differentiable=(0, 1, 2),
         splits={"batch": (P("x"), P(), P(), P("x")), "channels": (HEADS, P("x"), P("x"), P())},

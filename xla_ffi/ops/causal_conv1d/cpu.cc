@@ -84,7 +84,8 @@ void Forward(const ConvArgs args, int64_t index, bool malformed) {
         Store(y + i, args.has_silu ? z * Sigmoid(z) : z, count);
       });
     }
-    for_state(span.tokens, [](T* at, Floats input, auto count) JK_LAMBDA { Store(at, input, count); });
+    for_state(span.tokens,
+              [](T* at, Floats input, auto count) JK_LAMBDA { Store(at, input, count); });
   }
 }
 
@@ -101,13 +102,13 @@ void Backward(const ConvBackwardArgs args, int64_t index) {
     const T* y_grad = static_cast<const T*>(args.y_grad) + start;
     const auto finish = [&](int t) {
       T* x_grad = static_cast<T*>(args.x_grad) + start + t * stride;
-      ForVectors(band.width, [&](int64_t i, auto count) JK_LAMBDA {
-        Store(x_grad + i, x_grads[t][i / kLanes], count);
-      });
+      ForVectors(band.width, [&](int64_t i, auto count)
+                                 JK_LAMBDA { Store(x_grad + i, x_grads[t][i / kLanes], count); });
     };
     int reach = 0;  // the tokens of this segment that the filter covers
     for (int t = 0; t < span.tokens; ++t, x += stride, y_grad += stride) {
-      if (t == 0 || args.sequences.Restarts(span, t)) band.inputs.ClearBefore(t, args.taps), reach = 0;
+      if (t == 0 || args.sequences.Restarts(span, t))
+        band.inputs.ClearBefore(t, args.taps), reach = 0;
       reach = Min(reach + 1, args.taps);
       PrefetchLinesAhead<kBand>(x, kRowsAhead * stride * sizeof(T));
       PrefetchLinesAhead<kBand>(y_grad, kRowsAhead * stride * sizeof(T));
@@ -131,7 +132,8 @@ void Backward(const ConvBackwardArgs args, int64_t index) {
   }
   for (int i = 0; i < band.width; ++i) {
     float* taps = args.weight_grad + (band.first + i) * args.taps;
-    for (int d = 0; d < args.taps; ++d) taps[args.taps - 1 - d] = weight_grads[d][i / kLanes][i % kLanes];
+    for (int d = 0; d < args.taps; ++d)
+      taps[args.taps - 1 - d] = weight_grads[d][i / kLanes][i % kLanes];
     if (args.bias_grad) args.bias_grad[band.first + i] = bias_grads[i / kLanes][i % kLanes];
   }
 }

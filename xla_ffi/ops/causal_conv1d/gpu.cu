@@ -110,8 +110,8 @@ __global__ void __launch_bounds__(kThreads) ForwardKernel(const ConvArgs args, D
 #pragma unroll
   for (int d = 1; d < kTaps; ++d) {
     if (d >= args.taps) break;
-    const Floats<N> input = end == span.tokens ? filter.inputs[d - 1]
-                                               : Load<N>(x + (span.tokens - d) * stride);
+    const Floats<N> input =
+        end == span.tokens ? filter.inputs[d - 1] : Load<N>(x + (span.tokens - d) * stride);
     Store(states + (state_end - d) * stride + channel, input);
   }
 }
@@ -140,7 +140,8 @@ __global__ void __launch_bounds__(kThreads)
       const int t = first + i;
       if (t >= Min(last, span.tokens)) continue;
       xs[i] = LoadPacked<N>(static_cast<const T*>(args.x) + start + t * stride);
-      if (t >= begin) y_grads[i] = LoadPacked<N>(static_cast<const T*>(args.y_grad) + start + t * stride);
+      if (t >= begin)
+        y_grads[i] = LoadPacked<N>(static_cast<const T*>(args.y_grad) + start + t * stride);
       restarts[i] = args.sequences.Restarts(span, t);
     }
 #pragma unroll
@@ -162,7 +163,8 @@ __global__ void __launch_bounds__(kThreads)
       if (InRange(t - begin, end - begin)) {
         bias_grad = bias_grad + z_grad;
 #pragma unroll
-        for (int d = 0; d < kTaps; ++d) weight_grads[d] = weight_grads[d] + z_grad * filter.inputs[d];
+        for (int d = 0; d < kTaps; ++d)
+          weight_grads[d] = weight_grads[d] + z_grad * filter.inputs[d];
       }
       if (const int done = t - (kTaps - 1); InRange(done - begin, end - begin))
         Store(static_cast<T*>(args.x_grad) + start + done * stride, x_grads[kTaps - 1]);

@@ -32,12 +32,14 @@ void RunBand(const DeltaArgs& args, const Span& span, int head, int column) {
   Update pending;
   for (int t = 0; t < span.tokens; ++t) {
     const int64_t token = span.first + t, at = args.KeyAt(token, head / args.Group());
-    for (const void* array : {args.q, args.k}) prefetch(array, at + kTokensAhead * args.key_stride, dim);
+    for (const void* array : {args.q, args.k})
+      prefetch(array, at + kTokensAhead * args.key_stride, dim);
     prefetch(args.v, args.ValueAt(token + kTokensAhead, head) + column, count);
     Head& k = keys[t % 2];
     q.Read(args, args.q, at, args.scale), k.Read(args, args.k, at, 1);
     const Gates gates = args.GatesAt(token, head);
-    const Columns v = Columns::Read({args.v, args.dtype}, args.ValueAt(token, head) + column, count);
+    const Columns v =
+        Columns::Read({args.v, args.dtype}, args.ValueAt(token, head) + column, count);
 
     Columns by_key = {}, by_query = {};
     if (args.sequences.Restarts(span, t)) {

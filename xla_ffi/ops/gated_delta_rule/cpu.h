@@ -19,9 +19,8 @@ struct Columns {
 
   JK_INLINE static Columns Read(AnyFloats from, int64_t at, int count) {
     Columns columns = {};
-    ForVectors(count, [&](int64_t i, auto n) JK_LAMBDA {
-      columns.v[i / kLanes] = Load(from, at + i, n);
-    });
+    ForVectors(count,
+               [&](int64_t i, auto n) JK_LAMBDA { columns.v[i / kLanes] = Load(from, at + i, n); });
     return columns;
   }
 
@@ -60,7 +59,8 @@ struct alignas(Floats) Head {
     ForVectors(args.key_dim, [&](int64_t i, auto n) JK_LAMBDA {
       Store(x + i, Load(AnyFloats{from, args.dtype}, at + i, n));
     });
-    const float r = args.normalizes ? 1 / std::sqrt(Dot(*this, args.key_dim) + kDeltaNormEpsilon) : 1;
+    const float r =
+        args.normalizes ? 1 / std::sqrt(Dot(*this, args.key_dim) + kDeltaNormEpsilon) : 1;
     for (int i = 0; i < args.key_dim; i += kLanes) Store(x + i, Load(x + i) * (r * scale));
     return r;
   }
@@ -81,9 +81,8 @@ struct StateBand {
 
   void Write(const DeltaArgs& args, float* to, int64_t at, int count) const {
     for (int d = 0; to && d < args.key_dim; ++d, at += args.value_dim) {
-      ForVectors(count, [&](int64_t i, auto n) JK_LAMBDA {
-        Store(to + at + i, rows[d].v[i / kLanes], n);
-      });
+      ForVectors(count, [&](int64_t i, auto n)
+                            JK_LAMBDA { Store(to + at + i, rows[d].v[i / kLanes], n); });
     }
   }
 };

@@ -170,7 +170,8 @@ class Task {
   float AddAndDot(Floats* parts, const Head& x, Head& gradient) const {
     Head own = {};
     AddRows(parts, dim_, 1, own);
-    for (int d = 0; d < dim_; d += kLanes) Store(gradient.x + d, Load(gradient.x + d) + Load(own.x + d));
+    for (int d = 0; d < dim_; d += kLanes)
+      Store(gradient.x + d, Load(gradient.x + d) + Load(own.x + d));
     return x.Dot(own, dim_);
   }
 
@@ -207,8 +208,8 @@ void DeltaRuleBackward(const Device& device, const DeltaBackwardArgs& args) {
   const int64_t room = (args.scratch_bytes - int{alignof(Task)}) / each;
   const int64_t workers = Min(Min<int64_t>(ThreadCount(device), tasks), room);
   Require(room > 0, "scratch is too small");
-  char* const scratch = static_cast<char*>(args.scratch) +
-                        -reinterpret_cast<uintptr_t>(args.scratch) % alignof(Task);
+  char* const scratch =
+      static_cast<char*>(args.scratch) + -reinterpret_cast<uintptr_t>(args.scratch) % alignof(Task);
   std::atomic<int64_t> next{0};
   ParallelFor(device, workers, kChunkCost, [&](int64_t worker, int64_t) {
     char* own = scratch + worker * each;

@@ -21,8 +21,8 @@ namespace jk {
 inline constexpr int kMaxDeltaKeyDim = 128;
 inline constexpr float kDeltaNormEpsilon = 1e-6f;
 
-// The backward pass keeps a state for each chunk. A GPU's chunk is halved for float32, and for warps
-// of 64 lanes. Scratch has room for this many value columns at a time.
+// The backward pass keeps a state for each chunk. A GPU's chunk is halved for float32, and for
+// warps of 64 lanes. Scratch has room for this many value columns at a time.
 inline constexpr int kDeltaChunk = 64, kDeltaGpuColumns = 16, kDeltaCpuColumns = 64;
 // What a CPU's thread needs for the backward pass, apart from the states.
 inline constexpr int kDeltaCpuTaskBytes = 192 << 10;

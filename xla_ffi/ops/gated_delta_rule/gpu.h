@@ -1,7 +1,7 @@
 // What the delta rule's GPU kernels share. Those for many tokens take a chunk at a time.
 //
-// Within a chunk, D[i, j] is the decay from token j to token i. Norms and the scale stay outside the
-// products, as a factor for each token, so q and k are never rounded again.
+// Within a chunk, D[i, j] is the decay from token j to token i. Norms and the scale stay outside
+// the products, as a factor for each token, so q and k are never rounded again.
 #pragma once
 
 #include "gpu/async_copy.h"
@@ -59,7 +59,8 @@ template <typename T>
 Kept<T> KeptBy(const DeltaBackwardArgs& args, bool backward) {
   using Fragment = typename Kept<T>::Fragment;
   Kept<T> kept{static_cast<Fragment*>(args.scratch),
-               CeilDiv(args.sequences.tokens, Chunking<T>::kTokens), CeilDiv(args.value_dim, kTile)};
+               CeilDiv(args.sequences.tokens, Chunking<T>::kTokens),
+               CeilDiv(args.value_dim, kTile)};
   const int64_t half =
       int64_t{args.sequences.count} * kept.chunks * args.value_heads * kept.HeadFragments();
   Require(args.scratch_bytes >= 2 * half * int{sizeof(Fragment)} && Aligned(args.scratch),
@@ -151,7 +152,8 @@ JK_DEVICE void CopyRows(SharedMatrix<T, kRows, kDim> to, Block<const T> from) {
     for (int first = 0; first < kRows; first += kThreads / kRuns) {
       const int row = first + threadIdx.x / kRuns, column = threadIdx.x % kRuns * kRun;
       const bool inside = row < from.rows && column < from.columns;
-      CopyChunkAsync(to.At(place(row), column), from.data + (inside ? row * from.stride + column : 0),
+      CopyChunkAsync(to.At(place(row), column),
+                     from.data + (inside ? row * from.stride + column : 0),
                      inside ? kChunkBytes : 0);
     }
     return;

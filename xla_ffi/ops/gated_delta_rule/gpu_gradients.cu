@@ -7,8 +7,8 @@
 //   dq = a S out_grad + A k
 //   dk = (-a beta S W + M k) + (b beta dS E + Aᵀq + Mᵀk),
 //
-// whose two halves are those of reading the state and of writing it. A block takes one key head of a
-// chunk, and a warp 16 of its tokens and a slice of the head.
+// whose two halves are those of reading the state and of writing it. A block takes one key head of
+// a chunk, and a warp 16 of its tokens and a slice of the head.
 #include "ops/gated_delta_rule/gpu.h"
 
 namespace jk {
@@ -38,8 +38,8 @@ JK_DEVICE Tile<T> FetchTile(const typename Kept<T>::Fragment* tiles, int index) 
   if constexpr (std::is_same_v<T, float>) {
     return ToTile<T>(Fetch<T>(tiles, index));
   } else {
-    return BitCast<Tile<T>>(LoadPacked<kLaneElements>(
-        reinterpret_cast<const T*>(tiles + index * kWarpSize + Lane())));
+    return BitCast<Tile<T>>(
+        LoadPacked<kLaneElements>(reinterpret_cast<const T*>(tiles + index * kWarpSize + Lane())));
   }
 }
 
@@ -80,12 +80,14 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int used_dim = args.key_dim <= kDim / 2 ? kDim / 2 : kDim;  // The scans keep no more.
 
   const auto keys_of = [&](auto* array) {
-    return Block<std::remove_pointer_t<decltype(array)>>{
-        array + args.KeyAt(token, key_head), args.key_stride, tokens, args.key_dim, has_whole_chunks};
+    return Block<std::remove_pointer_t<decltype(array)>>{array + args.KeyAt(token, key_head),
+                                                         args.key_stride, tokens, args.key_dim,
+                                                         has_whole_chunks};
   };
   const auto values_of = [&](auto* array, int head) {
-    return Block<std::remove_pointer_t<decltype(array)>>{
-        array + args.OutAt(token, head), args.value_stride, tokens, args.value_dim, has_whole_chunks};
+    return Block<std::remove_pointer_t<decltype(array)>>{array + args.OutAt(token, head),
+                                                         args.value_stride, tokens, args.value_dim,
+                                                         has_whole_chunks};
   };
   const auto send_for = [&](int head) {
     constexpr int kLine = 128 / sizeof(typename Kept<T>::Fragment);
@@ -188,7 +190,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     };
 #pragma unroll 1
     for (int t = 0; t <= row; t += kTile) {
-      const Tile<T> own_a = a.template Load<Side::kLeft>(row, t), own_m = m.template Load<Side::kLeft>(row, t);
+      const Tile<T> own_a = a.template Load<Side::kLeft>(row, t),
+                    own_m = m.template Load<Side::kLeft>(row, t);
 #pragma unroll
       for (int d = 0; d < kSliceTiles; ++d) {
         const Tile<T> keys = right(k, t, d);
@@ -210,7 +213,8 @@ __global__ void __launch_bounds__(kThreads, 1)
       q_grad[d].x[e] += asked[d].x[e], k_grad[d].x[e] += read[d].x[e] + written[d].x[e];
       read[d].x[e] -= written[d].x[e];
     }
-    const Floats<kLaneRows> falls = RowDots(asked, q, row, first_d) + RowDots(read, k, row, first_d);
+    const Floats<kLaneRows> falls =
+        RowDots(asked, q, row, first_d) + RowDots(read, k, row, first_d);
 #pragma unroll
     for (int r = 0; TileColumn(0) == 0 && r < kLaneRows; ++r) {
       shared.to_later[row + TileRow(r)][slice] = carried[r];
@@ -241,7 +245,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     const Floats<kLaneRows> dots = RowDots(gradient, heads, row, first_d);
     __syncthreads();
 #pragma unroll
-    for (int r = 0; TileColumn(0) == 0 && r < kLaneRows; ++r) shared.to_later[row + TileRow(r)][slice] = dots[r];
+    for (int r = 0; TileColumn(0) == 0 && r < kLaneRows; ++r)
+      shared.to_later[row + TileRow(r)][slice] = dots[r];
     __syncthreads();
     Floats<kLaneRows> along = {};
 #pragma unroll
@@ -275,7 +280,8 @@ void DeltaRuleBackward(const Device& device, const DeltaBackwardArgs& args) {
     using T = decltype(type);
     static_assert(sizeof(Shared<T>) <= kPortableSharedBytes);
     const Kept<T> forward = KeptBy<T>(args, false);
-    const unsigned blocks = Blocks(int64_t{args.sequences.count} * forward.chunks * args.key_heads, 1);
+    const unsigned blocks =
+        Blocks(int64_t{args.sequences.count} * forward.chunks * args.key_heads, 1);
     Launch(GradientsKernel<T>, {blocks, kThreads, sizeof(Shared<T>)}, device, args, forward,
            KeptBy<T>(args, true), whole);
   });

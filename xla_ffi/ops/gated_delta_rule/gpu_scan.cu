@@ -1,5 +1,6 @@
-// A block walks the chunks of one head. Each warp keeps 16 columns of the state in its accumulators,
-// transposed, so warps exchange nothing but the two triangular matrices that all of them need.
+// A block walks the chunks of one head. Each warp keeps 16 columns of the state in its
+// accumulators, transposed, so warps exchange nothing but the two triangular matrices that all of
+// them need.
 //
 // With a the decay from the incoming state and b that to the outgoing one, a chunk solves
 //
@@ -146,7 +147,9 @@ JK_DEVICE void Advance(const DeltaArgs& args, Accumulator (&state)[kDimTiles], S
   using C = Chunking<T>;
   const typename C::Heads q{stage.q}, k{stage.k}, v{stage.v};
   const typename C::Square system{shared.system}, mixing{shared.mixing};
-  const auto values = [&](int t) { return v.template Load<Side::kRightTransposed>(t * kTile, column); };
+  const auto values = [&](int t) {
+    return v.template Load<Side::kRightTransposed>(t * kTile, column);
+  };
   const bool gives_out = !kBackward && !kept;
 
   Accumulator known[C::kTiles] = {}, results[C::kTiles] = {};
@@ -185,7 +188,8 @@ JK_DEVICE void Advance(const DeltaArgs& args, Accumulator (&state)[kDimTiles], S
     Mma(x, ToTile<T>(rest), system.template Load<Side::kRight>(t * kTile, t * kTile));
     solved[t] = ToTile<T>(x), written[t] = ToTile<T>(TimesColumns(x, shared.k_writes + t * kTile));
     if (gives_out) {
-      ForEach(results[t], [&](float& y, int r, int) { y *= shared.q_factors_in_state[t * kTile + r]; });
+      ForEach(results[t],
+              [&](float& y, int r, int) { y *= shared.q_factors_in_state[t * kTile + r]; });
 #pragma unroll
       for (int j = 0; j <= t; ++j)
         Mma(results[t], mixing.template Load<Side::kLeft>(t * kTile, j * kTile), solved[j]);
@@ -211,13 +215,15 @@ JK_DEVICE void Advance(const DeltaArgs& args, Accumulator (&state)[kDimTiles], S
   if constexpr (kBackward) {
 #pragma unroll
     for (int t = 0; t < C::kTiles; ++t)
-      written[t] = ToTile<T>(TimesColumns(ValuesOf(values(t)), shared.q_factors_in_state + t * kTile));
+      written[t] =
+          ToTile<T>(TimesColumns(ValuesOf(values(t)), shared.q_factors_in_state + t * kTile));
     add(written, q);
   }
 }
 
 template <typename T, bool kBackward>
-__global__ void __launch_bounds__(kThreads, 1) ScanKernel(const DeltaArgs args, const Plan<T> plan) {
+__global__ void __launch_bounds__(kThreads, 1)
+    ScanKernel(const DeltaArgs args, const Plan<T> plan) {
   using C = Chunking<T>;
   const int sequence = blockIdx.y + blockIdx.z * gridDim.y;
   if (sequence >= args.sequences.count) return;
@@ -259,13 +265,15 @@ __global__ void __launch_bounds__(kThreads, 1) ScanKernel(const DeltaArgs args, 
       });
     }
   };
-  if (args.initial && span.Continues()) for_state([&](float& x, int64_t at) { x = args.initial[at]; });
+  if (args.initial && span.Continues())
+    for_state([&](float& x, int64_t at) { x = args.initial[at]; });
 
 #pragma unroll 1
   for (int step = 1 - plan.stages; step < chunks; ++step) {
     if (plan.stages == 2) WaitForCopies<0>();
     __syncthreads();
-    if (plan.stages == 2 && step >= 0 && warp == kWarps - 1) gates.Publish(shared.levels, shared.betas);
+    if (plan.stages == 2 && step >= 0 && warp == kWarps - 1)
+      gates.Publish(shared.levels, shared.betas);
     if (step + plan.stages - 1 < chunks) fetch(step + plan.stages - 1);
     if (step < 0) continue;
     if (plan.stages == 1) {
@@ -300,9 +308,11 @@ void LaunchScan(const Device& device, const DeltaArgs& args, bool has_whole_chun
   Plan<T> plan{kDim, Shared<T>::Bytes(2) <= MaxSharedBytes() ? 2 : 1, has_whole_chunks, kept};
   // With few heads, more blocks each repeat the matrices, and take fewer columns. Of a ragged
   // batch, often only one sequence has many tokens.
-  const int64_t heads = int64_t{args.sequences.is_ragged ? 1 : args.sequences.count} * args.value_heads;
+  const int64_t heads =
+      int64_t{args.sequences.is_ragged ? 1 : args.sequences.count} * args.value_heads;
   const int fewest = args.sequences.is_ragged ? kDim / 2 : kDim / 4;
-  while (plan.columns > fewest && heads * CeilDiv(args.value_dim, plan.columns / 2) <= Multiprocessors())
+  while (plan.columns > fewest &&
+         heads * CeilDiv(args.value_dim, plan.columns / 2) <= Multiprocessors())
     plan.columns /= 2;
   constexpr int kMostDown = 1 << 15;
   const dim3 grid(Blocks(int64_t{args.value_heads} * CeilDiv(args.value_dim, plan.columns), 1),
@@ -321,7 +331,8 @@ void Scan(const Device& device, const DeltaArgs& args) {
 
 void ScanForGradients(const Device& device, const DeltaBackwardArgs& args, bool has_whole_chunks) {
   DeltaArgs backward = args;
-  backward.v = args.out_grad, backward.initial = args.final_grad, backward.final = args.initial_grad;
+  backward.v = args.out_grad, backward.initial = args.final_grad,
+  backward.final = args.initial_grad;
   VisitFloat(args.dtype, [&](auto type) {
     using T = decltype(type);
     LaunchScan<T, false>(device, args, has_whole_chunks, KeptBy<T>(args, false));

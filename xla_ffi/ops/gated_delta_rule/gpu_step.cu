@@ -11,7 +11,8 @@ static_assert(kStepThreads == 2 * kDim);
 
 JK_DEVICE void Write(const DeltaArgs& args, int64_t at, float x) {
   if (args.dtype == DType::kFloat32) return Store(static_cast<float*>(args.out) + at, Splat<1>(x));
-  if (args.dtype == DType::kFloat16) return Store(static_cast<Float16*>(args.out) + at, Splat<1>(x));
+  if (args.dtype == DType::kFloat16)
+    return Store(static_cast<Float16*>(args.out) + at, Splat<1>(x));
   Store(static_cast<BFloat16*>(args.out) + at, Splat<1>(x));
 }
 
@@ -21,7 +22,8 @@ __global__ void __launch_bounds__(kStepThreads, 2) StepKernel(const DeltaArgs ar
   __shared__ Packed<float, N> reads[2][kRowThreads][kColumnThreads];
   AdmitNextKernel();
   const Span span = FindSpan(args.sequences, blockIdx.x);
-  const int head = blockIdx.y, own = threadIdx.x % kColumnThreads, group = threadIdx.x / kColumnThreads;
+  const int head = blockIdx.y, own = threadIdx.x % kColumnThreads,
+            group = threadIdx.x / kColumnThreads;
   const int column = (blockIdx.z * kColumnThreads + own) * N;
   const bool has_column = column < args.value_dim;
   AwaitEarlierKernels();
@@ -42,7 +44,8 @@ __global__ void __launch_bounds__(kStepThreads, 2) StepKernel(const DeltaArgs ar
   }
   const int d = threadIdx.x % kDim, is_key = threadIdx.x / kDim;
   const AnyFloats source{is_key ? args.k : args.q, args.dtype};
-  const float element = d < args.key_dim ? source[args.KeyAt(span.first, head / args.Group()) + d] : 0;
+  const float element =
+      d < args.key_dim ? source[args.KeyAt(span.first, head / args.Group()) + d] : 0;
 #pragma unroll
   for (int i = 0; has_column && i < N; ++i)
     v[i] = AnyFloats{args.v, args.dtype}[args.ValueAt(span.first, head) + column + i];
@@ -69,12 +72,14 @@ __global__ void __launch_bounds__(kStepThreads, 2) StepKernel(const DeltaArgs ar
     qq += products[i][0], kk += products[i][1], qk += products[i][2];
   }
   const float q_factor = args.scale * (args.normalizes ? rsqrtf(qq + kDeltaNormEpsilon) : 1);
-  const float k_factor = args.normalizes ? rsqrtf(kk + kDeltaNormEpsilon) : 1, decay = expf(gates.g);
+  const float k_factor = args.normalizes ? rsqrtf(kk + kDeltaNormEpsilon) : 1,
+              decay = expf(gates.g);
   const Floats<N> step = (v + by_key * (-decay * k_factor)) * (gates.beta * k_factor);
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     if (i < rows && args.final)
-      Store(args.final + at + i * args.value_dim, state[i] * decay + step * heads[1][first_row + i]);
+      Store(args.final + at + i * args.value_dim,
+            state[i] * decay + step * heads[1][first_row + i]);
   }
   const Floats<N> out = (by_query * decay + step * qk) * q_factor;
 #pragma unroll

@@ -45,7 +45,8 @@ struct Shape {
 
 // Leaves each warp's partial rows at the start of its ring.
 template <typename F, int kKeyTiles>
-JK_DEVICE void Shape<F, kKeyTiles>::Attend(const TiledArgs& args, const QueryBlock& block, char* shared) {
+JK_DEVICE void Shape<F, kKeyTiles>::Attend(const TiledArgs& args, const QueryBlock& block,
+                                           char* shared) {
   const int warp = threadIdx.x / kWarpSize;
   const Queries q{shared};
   float* undo = reinterpret_cast<float*>(shared + Queries::kBytes);

@@ -1,6 +1,6 @@
-// Decode's schedule. The keys of all sequences, laid end to end, are cut into equal shares, one for each
-// worker; a worker is a block for each KV head. Every block finds its share from the lengths, so
-// the split needs no plan from the host. A second kernel merges the sequences that were cut.
+// Decode's schedule. The keys of all sequences, laid end to end, are cut into equal shares, one for
+// each worker; a worker is a block for each KV head. Every block finds its share from the lengths,
+// so the split needs no plan from the host. A second kernel merges the sequences that were cut.
 //
 // S says how a block attends to a piece of a sequence. S::Attend(args, block, shared) takes up to
 // S::kRows rows, and after a barrier S::Read(shared, row, d) gives their Partial<S::Sums>.

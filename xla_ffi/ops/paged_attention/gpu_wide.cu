@@ -1,11 +1,11 @@
 // Latent heads, and others too large for one warp. Four warps share 16 rows: each takes every
 // fourth tile of the head, for the queries and for the sums, and they add up their partial scores
 // through shared memory. A latent tile is copied once, as both keys and values.
+#include "gpu/async_copy.h"
+#include "gpu/norm.h"
 #include "ops/paged_attention/gpu.h"
 #include "ops/paged_attention/gpu_decode.h"
 #include "ops/paged_attention/gpu_split.h"
-#include "gpu/async_copy.h"
-#include "gpu/norm.h"
 
 namespace jk::gpu {
 namespace {
@@ -16,7 +16,8 @@ constexpr int kKeyTiles = kWideKeyDim / kSliceStep, kValueTiles = kWideValueDim 
 template <typename T>
 using WideTile = SharedMatrix<T, kTile, kWideKeyDim>;
 
-// Copies tiles of 16 keys or values. Outside the block's keys they are zeros, and on a bad page NaN.
+// Copies tiles of 16 keys or values. Outside the block's keys they are zeros, and on a bad page
+// NaN.
 template <typename T, int kThreads>
 class TileReader {
   static constexpr int kRun = kChunkBytes / sizeof(T), kLanesPerKey = kThreads / kTile;
@@ -28,7 +29,8 @@ class TileReader {
   JK_DEVICE bool IsLive() const { return key_ >= block_.begin && key_ < block_.end; }
 
  public:
-  JK_DEVICE TileReader(const TiledArgs& args, const QueryBlock& block) : args_(args), block_(block) {}
+  JK_DEVICE TileReader(const TiledArgs& args, const QueryBlock& block)
+      : args_(args), block_(block) {}
 
   // Call it well before the copy.
   JK_DEVICE void Seek(int first_key) {
@@ -50,8 +52,8 @@ class TileReader {
 #pragma unroll
       for (int d = 0; d < kWideKeyDim; d += kLanesPerKey * kRun) {
         if (d + first >= width) break;
-        CopyChunkAsync(to.Within(0, d * sizeof(T), row, first * sizeof(T)),
-                       from + d, exists && d + first < cache.head_dim ? kChunkBytes : 0);
+        CopyChunkAsync(to.Within(0, d * sizeof(T), row, first * sizeof(T)), from + d,
+                       exists && d + first < cache.head_dim ? kChunkBytes : 0);
       }
       return;
     }
@@ -103,7 +105,9 @@ struct Wide {
     // Unless they are the same, a tile of values follows each one of keys.
     const int apart = !cache.is_latent, first_key = block.begin / kTile * kTile;
     const int tiles = CeilDiv(Max(block.end - first_key, 0), kTile) << apart;
-    const auto slot = [&](unsigned tile) { return WideTile<T>{shared + tile % kSlots * kTileBytes}; };
+    const auto slot = [&](unsigned tile) {
+      return WideTile<T>{shared + tile % kSlots * kTileBytes};
+    };
     TileReader<T, kThreads> reader(args, block);
     const auto fetch = [&](int tile) {
       if (tile < tiles) reader.Copy(tile & apart ? cache.v : cache.k, slot(tile));
@@ -151,8 +155,8 @@ struct Wide {
     }
     WaitForCopies<0>();
     __syncthreads();
-    Publish(args, block, reinterpret_cast<float*>(shared) + first_row * kRowFloats, first_d, softmax,
-            out);
+    Publish(args, block, reinterpret_cast<float*>(shared) + first_row * kRowFloats, first_d,
+            softmax, out);
   }
 
   JK_DEVICE static Partial<Sums> Read(char* shared, int row, int d) {
@@ -163,7 +167,8 @@ struct Wide {
   // A slice's tiles lie whole panels apart.
   template <Side kSide>
   JK_DEVICE static Tile<T> Load(WideTile<T> rows, int i, int first_d) {
-    return WideTile<T>{rows.data + i * kSliceStep * kTile * sizeof(T)}.template Load<kSide>(0, first_d);
+    return WideTile<T>{rows.data + i * kSliceStep * kTile * sizeof(T)}.template Load<kSide>(
+        0, first_d);
   }
 
   JK_DEVICE static void ReadQueries(const TiledArgs& args, const QueryBlock& block, int first_row,
@@ -180,7 +185,8 @@ struct Wide {
 #pragma unroll
       for (int e = 0; e < kLaneElements; e += 2) {
         const int d = i * kSliceStep + first_d + TileColumn(e);
-        const Floats<2> pair = d < args.cache.head_dim ? gpu::Load<2>(rows[RowSlot(e)] + d) : Splat<2>(0);
+        const Floats<2> pair =
+            d < args.cache.head_dim ? gpu::Load<2>(rows[RowSlot(e)] + d) : Splat<2>(0);
         values.x[e] = pair[0], values.x[e + 1] = pair[1];
       }
       q[i] = ToTile<T>(values);
@@ -201,7 +207,8 @@ struct Wide {
     Floats<4> sums[kLaneElements / 4] = {};
 #pragma unroll
     for (int i = 0; i < kLaneElements / 4 * kSlices; ++i)
-      sums[i / kSlices] = sums[i / kSlices] + Unpack(exchange[i / kSlices][first + i % kSlices * kWarpSize]);
+      sums[i / kSlices] =
+          sums[i / kSlices] + Unpack(exchange[i / kSlices][first + i % kSlices * kWarpSize]);
     return BitCast<Accumulator>(sums);
   }
 

@@ -78,7 +78,8 @@ void BackwardRow(const RmsNormBackwardArgs args, int64_t row, float* partial) {
     if (total_grad) grad += Load(total_grad + i, count);
     if (partial) Store(partial + i, Load(partial + i, count) + normed_grad(i, count) * n, count);
     if constexpr (kGated) {
-      const Floats z = Load(gate + i, count), y = n * Gain(args.weight, args.weight_offset, i, count);
+      const Floats z = Load(gate + i, count),
+                   y = n * Gain(args.weight, args.weight_offset, i, count);
       Store(static_cast<T*>(args.gate_grad) + start + i,
             PlainSwiglu{}.Gradients(z, y, Sigmoid(z), Load(y_grad + i, count)).gate, count);
     }
@@ -106,7 +107,8 @@ void RmsNormBackward(const Device& device, const RmsNormBackwardArgs& args) {
         float* partial = args.weight_grad ? args.partials + part * args.width : nullptr;
         if (partial) std::fill_n(partial, args.width, 0.0f);
         for (int64_t row = part * run; row < Min((part + 1) * run, args.rows); ++row) {
-          (args.gate ? BackwardRow<decltype(type), true> : BackwardRow<decltype(type), false>)(args, row, partial);
+          (args.gate ? BackwardRow<decltype(type), true>
+                     : BackwardRow<decltype(type), false>)(args, row, partial);
         }
       }
     });

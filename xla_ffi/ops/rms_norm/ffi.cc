@@ -5,9 +5,13 @@ namespace jk {
 namespace {
 
 NormShape ReadShape(const Call& call, const Buffer& x) {
-  return {x.dtype,           x.leading(1),
-          x.dim(-1),         call.OptionalIn("weight").Floats(x.dim(-1)),
-          call.Float("eps"), call.Float("weight_offset"), call.OptionalIn("gate").ExpectLike(x).data};
+  return {x.dtype,
+          x.leading(1),
+          x.dim(-1),
+          call.OptionalIn("weight").Floats(x.dim(-1)),
+          call.Float("eps"),
+          call.Float("weight_offset"),
+          call.OptionalIn("gate").ExpectLike(x).data};
 }
 
 void Forward(const Call& call, const Buffer& residual, const Buffer& total, const Buffer& addend) {

@@ -59,13 +59,14 @@ __global__ void __launch_bounds__(kMaxThreads, 2) ForwardKernel(const RmsNormArg
   using T = typename S::Type;
   constexpr int N = S::kVector;
   constexpr bool kResidual = kAdd == Add::kBefore, kAddend = kAdd == Add::kAfter;
-  // This one lies between the products of a decode step, and must not hold up their weights.
-  if constexpr (kAddend) AdmitNextKernel(), AwaitEarlierKernels();
+  // These lie between the products of a decode step, and must not hold up their weights.
+  if constexpr (!kResidual) AdmitNextKernel(), AwaitEarlierKernels();
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   const int64_t start = row * args.width, width = row < args.rows ? args.width : 0;
   const T* x = static_cast<const T*>(args.x) + start;
   const T* residual = kResidual ? static_cast<const T*>(args.residual) + start : nullptr;
-  const T* addend = kAddend ? static_cast<const T*>(args.gate ? args.gate : args.addend) + start : nullptr;
+  const T* addend =
+      kAddend ? static_cast<const T*>(args.gate ? args.gate : args.addend) + start : nullptr;
   T* total = kResidual ? static_cast<T*>(args.total) + start : nullptr;
 
   typename S::Slots held, added;
@@ -190,7 +191,7 @@ void LaunchForward(const Device& device, const RmsNormArgs& args) {
   Dispatch<kAdd == Add::kNothing ? 4 : 2>(args, aligned, args.rows, [&](auto share, dim3 block) {
     const auto kernel = ForwardKernel<decltype(share), kAdd>;
     const LaunchShape shape{Blocks(args.rows, block.y), block};
-    if (kAdd == Add::kAfter) return LaunchEarly(kernel, shape, device, args, lead);
+    if (kAdd != Add::kBefore) return LaunchEarly(kernel, shape, device, args, lead);
     Launch(kernel, shape, device, args, lead);
   });
 }
@@ -204,12 +205,14 @@ void RmsNorm(const Device& device, const RmsNormArgs& args) {
 }
 
 void RmsNormBackward(const Device& device, const RmsNormBackwardArgs& args) {
-  const bool aligned = Aligned(args.x, args.y_grad, args.total_grad, args.x_grad, args.partials, args.gate, args.gate_grad);
+  const bool aligned = Aligned(args.x, args.y_grad, args.total_grad, args.x_grad, args.partials,
+                               args.gate, args.gate_grad);
   const int64_t most = args.weight_grad ? args.partial_rows : args.rows;
   Dispatch<2>(args, aligned, most, [&](auto share, dim3 block) {
     static_assert(kWarpSize * decltype(share)::kSlots * decltype(share)::kVector <=
                   kNormWarpColumns);
-    const auto kernel = args.gate ? BackwardKernel<decltype(share), true> : BackwardKernel<decltype(share), false>;
+    const auto kernel =
+        args.gate ? BackwardKernel<decltype(share), true> : BackwardKernel<decltype(share), false>;
     int64_t blocks =
         Min<int64_t>(Blocks(args.rows, block.y), ResidentBlocks(kernel, block.x * block.y));
     if (args.weight_grad) {

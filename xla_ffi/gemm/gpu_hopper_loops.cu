@@ -1,4 +1,4 @@
-// The shapes of Hopper's tiles for dense factors.
+// The shapes of Hopper's tiles, where both factors pass through shared memory as 16-bit values.
 #include "gemm/hopper.h"
 #include "gemm/product.h"
 
@@ -21,12 +21,16 @@ bool DenseOnHopper(const Device& device, const ProductJob& job) {
     return false;
   const bool whole = job.inputs % kStep == 0;
   const int64_t large_tiles = job.UsualRowTiles(128) * CeilDiv(job.outputs, 256);
-  if (Knob("SMALL", job.UsualRows() <= 48 || 3 * large_tiles < Multiprocessors())) {
+  if (job.UsualRows() <= 64 || 3 * large_tiles < Multiprocessors()) {
     return job.transposed ? Run<SmallLoop<true>>(device, job, whole)
                           : Run<SmallLoop<false>>(device, job, whole);
   }
   return job.transposed ? Run<LargeLoop<false, true>>(device, job, whole)
                         : Run<LargeLoop<false, false>>(device, job, whole);
+}
+
+bool TransposedQuantizedOnHopper(const Device& device, const ProductJob& job) {
+  return Run<Loop<TransposedQuantized, Dense<128, false, 5, kGroupThreads>, true>>(device, job, false);
 }
 
 bool OuterOnHopper(const Device& device, const OuterJob& job) {
