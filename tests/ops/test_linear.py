@@ -200,7 +200,10 @@ def test_a_quantised_batch_is_fused(qtype, tokens, rows, width, fusion, rng):
 
 
 @every_qtype
-@pytest.mark.parametrize(("tokens", "rows"), [(9, 40000), (30, 17000), (50, 1000), (60, 16000), (120, 16008), (250, 200), (1000, 4104)])
+@pytest.mark.parametrize(
+    ("tokens", "rows"),
+    [(17, 34000), (50, 1000), (60, 16000), (120, 16008), (250, 200), (1000, 4104)],
+)
 def test_each_size_of_a_gpu_s_tiles(qtype, tokens, rows, rng):
     if jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")

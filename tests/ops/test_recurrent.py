@@ -156,9 +156,7 @@ def test_however_sequences_are_cut_into_calls(seed, implementation):
     done, results = np.zeros(3, np.int32), [[], [], []]
     while (done < lengths).any():
         decodes = rng.random() < 0.4
-        counts = np.minimum(
-            1 if decodes else rng.choice([0, 1, 2, 15, 33], 3) + [0, 0, 0], lengths - done
-        )
+        counts = np.minimum(1 if decodes else rng.choice([0, 1, 2, 15, 33], 3), lengths - done)
         counts[0] = (
             counts[0]
             if decodes

@@ -23,23 +23,24 @@ JK_DEVICE void VisitFormatOnDevice(QType qtype, Visitor visit) {
 // Turns the words of one group of a run into values.
 template <typename F>
 class GroupDecoder {
-  // Codes of a few bits are exact in bfloat16, so NVIDIA's paired arithmetic can scale them. That
-  // rounds the scale too. Codes are centred first, or a minimum would magnify that error.
-  static constexpr bool kPaired =
-      kWarpSize == 32 && (F::kLevels == Levels::kLinear || F::kLevels == Levels::kFp4);
-  static constexpr int kCentre = F::kHasMinimum ? 1 << (F::kLowBits + F::kHighBits - 1) : F::kZero;
+  // Levels of up to eight bits are exact in bfloat16, so NVIDIA's paired arithmetic can scale them.
+  // That rounds the scale too. Codes are centred first, or a minimum would magnify that error.
+  static constexpr bool kPaired = kWarpSize == 32 && F::kLevels != Levels::kFp8;
+  static constexpr int kCentre = F::kLevels != Levels::kLinear ? 128
+                                 : F::kHasMinimum ? 1 << (F::kLowBits + F::kHighBits - 1)
+                                                  : F::kZero;
 
   GroupScale w_;
   uint32_t pair_;  // the scale, and the value of a centred code of 0
 
  public:
   // Whether each code is half a byte, which is decoded where it lies.
-  static constexpr bool kIsNibbles = kPaired && F::kLowBits == 4 && F::kHighBits == 0;
-  static_assert(!kIsNibbles || F::kLevels == Levels::kFp4 || kCentre == 8);
+  static constexpr bool kIsNibbles =
+      kPaired && F::kLowBits == 4 && F::kHighBits == 0 && F::kLevels != Levels::kIq4;
 
   GroupDecoder() = default;
   JK_DEVICE explicit GroupDecoder(GroupScale w) : w_(w) {
-    const float scale = kIsNibbles && F::kLevels == Levels::kLinear ? 64 * w.scale : w.scale;
+    const float scale = F::kLevels == Levels::kFp4 ? w.scale : 64 * w.scale;
     pair_ = PackPair<BFloat16>(scale, F::kHasMinimum ? kCentre * w.scale - w.minimum : scale);
   }
 
@@ -74,20 +75,18 @@ class GroupDecoder {
   }
 
  private:
+  // In 64ths, but for FP4.
   JK_DEVICE static uint32_t CentredLevels(const StoredRun<F>& run, int i, int pair) {
-    const uint32_t spread = pair ? 0x4342 : 0x4140;
-    if constexpr (!kIsNibbles) {  // 0x4300 + code is 128 + code.
-      const uint32_t biased = PermuteBytes(run.Word(i), 0x43, spread);
-      return MultiplyAddPairs(biased, 0x3f803f80, (0xc300u + kCentre) * 0x10001);
-    }
-    const int shift = i / 4 * 4;
-    const uint32_t codes = PermuteBytes(run.low.words[i % 4], 0, spread) & 0x000f000f << shift;
-    if constexpr (F::kLevels == Levels::kLinear) {
-      // As the bits of a bfloat16, a byte is 2^-133 times its value. The result is in 64ths.
-      return MultiplyAddPairs(codes, (0x7f00 - (shift << 7)) * 0x10001, 0xbe00be00);
-    }
+    const uint32_t spread = pair ? 0x4342 : 0x4140, shift = kIsNibbles ? i / 4 * 4 : 0;
+    const uint32_t codes =
+        kIsNibbles ? PermuteBytes(run.low.words[i % 4], 0, spread) & 0x000f000f << shift
+                   : PermuteBytes(run.Word(i) ^ (kCentre == 128 ? 0x80808080 : 0), 0, spread);
     // With its sign in bit 15 and the rest in bits 6 to 8, an FP4 code is 2^-127 times its level.
-    return MultiplyAddPairs(codes * (0x1040 >> shift) & 0x81c081c0, 0x7f007f00, kNegativeZeros);
+    if constexpr (F::kLevels == Levels::kFp4)
+      return MultiplyAddPairs(codes * (0x1040 >> shift) & 0x81c081c0, 0x7f007f00, kNegativeZeros);
+    // As the bits of a bfloat16, a byte is 2^-133 times its value.
+    const uint32_t centres = BitCast<uint32_t>(-kCentre / 64.0f) / 0x10000 * 0x10001;
+    return MultiplyAddPairs(codes, (0x7f00 - (shift << 7)) * 0x10001, centres);
   }
 };
 

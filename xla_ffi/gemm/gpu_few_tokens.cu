@@ -17,17 +17,19 @@ constexpr int kStepRuns = 4, kRunChunks = kRun / kPiece, kStepChunks = kStepRuns
 using Values = Packed<BFloat16, kPiece>;
 
 struct Plan {
-  int row_warps, splits;  // A round is one step for each split.
-  int tokens;             // the most in a tile
-  int token_shift;        // 2^this threads fetch each token.
-  int rounds;
+  int row_warps, splits;     // A round is one step for each split.
+  int tokens;                // the most in a tile
+  int token_shift;           // 2^this threads fetch each token.
+  int rounds, stage_rounds;  // x comes to shared memory a stage at a time.
 
   JK_INLINE int RoundChunks() const { return splits * kStepChunks; }
-  // A round of each token, and then of the norm's weight, which may be twice as wide.
-  JK_INLINE int BufferChunks() const { return (tokens + 2) * RoundChunks(); }
+  JK_INLINE int StageChunks() const { return stage_rounds * RoundChunks(); }
+  // A stage of each token, and then of the norm's weight, which may be twice as wide.
+  JK_INLINE int BufferChunks() const { return (tokens + 2) * StageChunks(); }
   JK_INLINE int SumsWidth() const { return row_warps * kWarpLines + kPiece; }
   size_t SharedBytes() const {
-    return Max(2 * BufferChunks() * sizeof(Values), splits * tokens * SumsWidth() * sizeof(float));
+    return Max((stage_rounds < rounds ? 2 : 1) * BufferChunks() * sizeof(Values),
+               splits * tokens * SumsWidth() * sizeof(float));
   }
 };
 
@@ -36,7 +38,7 @@ JK_DEVICE int Swizzled(int token, int chunk) {
   return chunk ^ ((chunk >> 3 & 1) | (token & 1) << 1);
 }
 
-// One thread's share of bringing x to shared memory, a round at a time.
+// One thread's share of bringing x to shared memory.
 class Input {
   const Values* row_;
   int token_, own_, threads_;
@@ -52,10 +54,10 @@ class Input {
   }
 
   JK_DEVICE void Start(const ProductJob& job, const Plan& plan, const InputNorm& norm,
-                       int round) const {
-    const int chunks = plan.RoundChunks(), first = round * chunks,
+                       int stage) const {
+    const int chunks = plan.StageChunks(), first = stage * chunks,
               count = job.inputs / kPiece - first;
-    Values* buffer = DynamicShared<Values>() + round % 2 * plan.BufferChunks();
+    Values* buffer = DynamicShared<Values>() + stage % 2 * plan.BufferChunks();
     const auto copy = [&](Values* to, const Values* from, int i, int shift) {
       const bool is_inside = i < count << shift;
       CopyChunkAsync(to, from + (is_inside ? (first << shift) + i : 0),
@@ -64,8 +66,9 @@ class Input {
 #pragma unroll 1
     for (int i = own_; i < chunks; i += threads_)
       copy(buffer + token_ * chunks + Swizzled(token_, i), row_, i, 0);
-    if (const int i = threadIdx.x, shift = norm.weight.dtype == DType::kFloat32;
-        norm.weight && i < chunks << shift) {
+    const int shift = norm.weight.dtype == DType::kFloat32;
+#pragma unroll 1
+    for (int i = threadIdx.x; norm.weight && i < chunks << shift; i += blockDim.x) {
       copy(buffer + plan.tokens * chunks + i, static_cast<const Values*>(norm.weight.data), i,
            shift);
     }
@@ -73,9 +76,9 @@ class Input {
   }
 
   // Multiplies by the norm's weight. Its divisor waits for the end.
-  JK_DEVICE const Values* Finish(const Plan& plan, const InputNorm& norm, int round) {
-    const int chunks = plan.RoundChunks();
-    Values* buffer = DynamicShared<Values>() + round % 2 * plan.BufferChunks();
+  JK_DEVICE const Values* Finish(const Plan& plan, const InputNorm& norm, int stage) {
+    const int chunks = plan.StageChunks();
+    Values* buffer = DynamicShared<Values>() + stage % 2 * plan.BufferChunks();
     WaitForCopies<0>();
     __syncthreads();
     if (!norm.weight) return buffer;
@@ -176,7 +179,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   for (int i = 0; i < kTokenTiles * kLaneRows; ++i) {
     const int token = Min(i / kLaneRows * kTile + TileRow(i % kLaneRows), tile.rows - 1);
     offsets[i] =
-        token * plan.RoundChunks() + Swizzled(token, split * kStepChunks + quarter * kRunChunks);
+        token * plan.StageChunks() + Swizzled(token, split * kStepChunks + quarter * kRunChunks);
   }
 
   Input input(job, plan, tile);
@@ -199,14 +202,17 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
     read(0);
     AwaitEarlierKernels();
     input.Start(job, plan, norm, 0);
+    const Values* x = nullptr;
 #pragma unroll 1
-    for (int round = 0; round < plan.rounds; ++round) {
+    for (int round = 0, stage = 0; round < plan.rounds; ++round, x += plan.RoundChunks()) {
 #pragma unroll
       for (int i = 0; i < kLaneLines; ++i) runs[i] = next[i];
       const bool is_last = round + 1 == plan.rounds;
       if (kHoldsTwo && !is_last) read(round + 1);
-      const Values* x = input.Finish(plan, norm, round);
-      if (!is_last) input.Start(job, plan, norm, round + 1);
+      if (round == stage * plan.stage_rounds) {
+        x = input.Finish(plan, norm, stage++);
+        if (stage * plan.stage_rounds < plan.rounds) input.Start(job, plan, norm, stage);
+      }
       AddStep(sums, runs, x, offsets);
       if (!kHoldsTwo && !is_last) read(round + 1);
     }
@@ -243,9 +249,15 @@ Plan MakePlan(const ProductJob& job, int tokens) {
   Plan plan{int(CeilDiv(shares, CeilDiv(shares, units * warps) * units)), 0, tokens};
   plan.row_warps = Min(plan.row_warps, CeilDiv(job.outputs, kWarpLines));
   plan.splits = Max(Min(warps / plan.row_warps, steps), 1);
+  plan.rounds = steps, plan.stage_rounds = 1;
   const size_t room = MaxSharedBytes() - kMaxThreads * sizeof(float);
   while (plan.SharedBytes() > room) --(plan.splits > 1 ? plan.splits : plan.row_warps);
   plan.rounds = CeilDiv(steps, plan.splits), plan.splits = CeilDiv(steps, plan.rounds);
+  // Warps wait for each other between stages, but a long one is slow to start.
+  const int stage_bytes = (job.groups.starts ? 16 : 64) << 10;
+  const int most = Max<int>(stage_bytes / (plan.BufferChunks() * sizeof(Values)), 1);
+  plan.stage_rounds = CeilDiv(plan.rounds, CeilDiv(plan.rounds, most));
+  if (plan.SharedBytes() > room) plan.stage_rounds = 1;
   while (tokens << (plan.token_shift + 1) <= plan.row_warps * plan.splits * kWarpSize)
     ++plan.token_shift;
   return plan;

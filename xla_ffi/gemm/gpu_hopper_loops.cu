@@ -30,7 +30,8 @@ bool DenseOnHopper(const Device& device, const ProductJob& job) {
 }
 
 bool TransposedQuantizedOnHopper(const Device& device, const ProductJob& job) {
-  return Run<Loop<TransposedQuantized, Dense<128, false, 5, kGroupThreads>, true>>(device, job, false);
+  return Run<Loop<TransposedQuantized, Dense<128, false, 5, kGroupThreads>, true>>(device, job,
+                                                                                   false);
 }
 
 bool OuterOnHopper(const Device& device, const OuterJob& job) {

@@ -2,6 +2,9 @@
 // warpgroups that multiply decode them into registers, as the instruction's left operand, so the
 // tokens make its narrow side. Where tiles are too few to fill the GPU, the blocks of a cluster
 // share out the terms of one.
+#include <algorithm>
+#include <cmath>
+
 #include "gemm/hopper_codes.h"
 #include "gemm/product.h"
 
@@ -14,7 +17,7 @@ using namespace hopper;
 namespace {
 
 constexpr int kConsumers = 2 * kGroupThreads, kThreads = kConsumers + kGroupThreads;
-constexpr int kMaxSplitShift = 3;
+constexpr int kMaxSplits = 8, kMinSplitTerms = 512;
 
 template <int kTokens_>
 struct Shape {
@@ -38,8 +41,10 @@ struct Shape {
 struct Plan {
   Source tokens;
   Codes codes;
-  int split_shift;  // A cluster has 2^this blocks.
+  Divisor splits;  // the blocks of a cluster
   int split_terms;
+
+  JK_DEVICE int OwnSplit() const { return blockIdx.x - splits.Quotient(blockIdx.x) * splits.value; }
 };
 
 #if defined(JK_HOPPER_DEVICE)
@@ -50,9 +55,9 @@ JK_DEVICE void ForTiles(const ProductJob& job, const Plan& plan, Visitor visit) 
   Cursor cursor;
   ResultTile tile;
 #pragma unroll 1
-  for (uint32_t index = blockIdx.x; job.Find(index >> plan.split_shift, cursor, tile);
+  for (uint32_t index = blockIdx.x; job.Find(plan.splits.Quotient(index), cursor, tile);
        index += gridDim.x) {
-    tile.first_term = (index & ((1 << plan.split_shift) - 1)) * plan.split_terms;
+    tile.first_term = plan.OwnSplit() * plan.split_terms;
     const int terms = Min(Max(tile.terms - tile.first_term, 0), plan.split_terms);
     tile.terms = CeilDiv(terms, kQuadTerms) * kQuadTerms;
     visit(tile);
@@ -78,14 +83,18 @@ class Consumer {
     slot_.Advance(plan_.codes.slots);
   }
 
-  JK_DEVICE static unsigned RingUse(unsigned pair, int step) { return S::kJoined == 2 ? pair : 2 * pair + step; }
+  JK_DEVICE static unsigned RingUse(unsigned pair, int step) {
+    return S::kJoined == 2 ? pair : 2 * pair + step;
+  }
 
-  JK_DEVICE void Start(Sums& sums, const Tile<BFloat16> (&weights)[kStep / kTile], unsigned pair, int step) {
+  JK_DEVICE void Start(Sums& sums, const Tile<BFloat16> (&weights)[kStep / kTile], unsigned pair,
+                       int step) {
     if (step % S::kJoined == 0) {
       shared_.token_ring.WaitForData(RingUse(pair, step));
       if (!plan_.tokens.is_mapped) FenceShared();
     }
-    const uint64_t tokens = Describe(Tokens::Slot(shared_.tokens, 2 * pair), 0, 0) + step * Tokens::kSlotBytes / 16;
+    const uint64_t tokens =
+        Describe(Tokens::Slot(shared_.tokens, 2 * pair), 0, 0) + step * Tokens::kSlotBytes / 16;
     Pin(sums);
     BeginProducts();
 #pragma unroll
@@ -132,8 +141,8 @@ class Consumer {
   JK_DEVICE bool Join(Sums& sums) {
     constexpr int kFours = S::kTiles * kLaneElements / 4;
     static_assert(kFours * kConsumers * sizeof(Floats<4>) <= sizeof(shared_.tokens));
-    const int splits = 1 << plan_.split_shift;
-    const bool is_owner = ((warp_ ^ blockIdx.x) & (splits - 1)) == 0;
+    const int splits = plan_.splits.value;
+    const bool is_owner = warp_ - plan_.splits.Quotient(warp_) * splits == plan_.OwnSplit();
     float* own = reinterpret_cast<float*>(shared_.tokens) + 4 * threadIdx.x;
     SyncNamed(1, kConsumers);
 #pragma unroll
@@ -143,7 +152,7 @@ class Consumer {
       four[0] = four[1] = four[2] = four[3] = 0;
     }
     ArriveInCluster(), WaitForCluster();
-#pragma unroll(S::kTiles <= 2 ? 4 : 1)
+#pragma unroll 1
     for (int block = 0; block < (is_owner ? splits : 0); ++block) {
       const float* theirs = InBlockOfCluster(own, block);
 #pragma unroll
@@ -166,14 +175,16 @@ class Consumer {
     shared_.code_ring.filled[slot_.index].Wait(slot_.phase);
     if (tile.terms > 0) {
       VisitFormatOnDevice(job_.across.quantized.qtype,
-                          [&](auto format) __attribute__((always_inline)) { Multiply<decltype(format)>(sums[0], tile); });
+                          [&](auto format) __attribute__((always_inline)) {
+                            Multiply<decltype(format)>(sums[0], tile);
+                          });
     }
     // The warp's own lines of the last slot are its staging.
     static_assert(sizeof(Staging) == kTile * Codes::kLineBytes);
-    if (plan_.split_shift == 0 || Join(sums[0])) {
+    if (plan_.splits.value == 1 || Join(sums[0])) {
       job_.Finish<true>(tile, sums, warp_ * kTile, 0, reinterpret_cast<Staging*>(Slot())[warp_]);
     }
-    if (plan_.split_shift > 0) WaitForCluster();
+    if (plan_.splits.value > 1) WaitForCluster();
     FenceShared();
     NextSlot();
   }
@@ -190,7 +201,8 @@ __global__ void __launch_bounds__(MaxThreads(kThreads), S::kResident)
   auto& shared = AlignedShared<typename S::Shared>();
   if (threadIdx.x == 0) {
     shared.code_ring.Init(Codes::kThreads, kConsumers / kWarpSize);
-    shared.token_ring.Init(S::kJoined * (plan.tokens.is_mapped ? 1 : Tokens::kThreads), kConsumers / kWarpSize);
+    shared.token_ring.Init(S::kJoined * (plan.tokens.is_mapped ? 1 : Tokens::kThreads),
+                           kConsumers / kWarpSize);
     FenceShared();
   }
   __syncthreads();
@@ -199,7 +211,8 @@ __global__ void __launch_bounds__(MaxThreads(kThreads), S::kResident)
     GrowRegisters<S::kRegisters>();
     AwaitEarlierKernels();
     Consumer<S> consumer(job, plan, shared, warp);
-    ForTiles(job, plan, [&](const ResultTile& tile) __attribute__((always_inline)) { consumer.Run(tile); });
+    ForTiles(job, plan,
+             [&](const ResultTile& tile) __attribute__((always_inline)) { consumer.Run(tile); });
   } else {
     ShrinkRegisters<S::kProducerRegisters>();
     const int thread = threadIdx.x - kConsumers;
@@ -224,44 +237,49 @@ __global__ void __launch_bounds__(MaxThreads(kThreads), S::kResident)
 #endif
 }
 
+// kTokens to a tile, which takes kQuadTime for four runs.
+template <int kTokens, int kQuadTime>
 struct Choice {
-  int tokens, split_shift;
-  int64_t cycles;  // an estimate
+  int splits = 1;
+  int64_t time;  // an estimate, in nanoseconds
+
+  explicit Choice(const ProductJob& job) {
+    const int units = Multiprocessors(), rows = job.UsualRows();
+    int64_t tiles = job.UsualRowTiles(kTokens) * CeilDiv(job.outputs, Codes::kLines);
+    if (job.groups.starts) {  // Half of the groups have more rows than usual.
+      const int more = rows + std::sqrt(rows);
+      tiles = (tiles + tiles * CeilDiv(more, kTokens) / CeilDiv(rows, kTokens)) / 2;
+    }
+    // A cluster lies within one of the GPU's eight parts, so large ones leave some of each idle.
+    const auto fits = [&](int blocks) { return tiles * blocks <= units - 8 * (blocks - 2); };
+    while (!job.groups.starts && splits < kMaxSplits && fits(splits + 1) &&
+           job.inputs >= (splits + 1) * kMinSplitTerms)
+      ++splits;
+    const int64_t quads = CeilDiv(job.inputs, kQuadTerms * splits);
+    time = CeilDiv(tiles * splits, units) * (quads * kQuadTime + 8 * kTokens * splits);
+  }
+
+  bool Run(const Device& device, ProductJob job) const {
+    using S = Shape<kTokens>;
+    const auto kernel = QuantizedKernel<S>;
+    if (!CanRun(kernel)) return false;
+    const unsigned tiles = job.SetTile(kTokens, Codes::kLines);
+    const Codes codes(job.across, S::kCodeRoom);
+    const int slot_terms = codes.slot_runs * kRun;
+    const Plan plan{S::Tokens::Describe(job.down, false), codes, Divisor(splits),
+                    CeilDiv(job.inputs, slot_terms * splits) * slot_terms};
+    const unsigned blocks =
+        splits > 1 ? tiles * splits : Min<unsigned>(tiles, S::kResident * Multiprocessors());
+    LaunchEarly(kernel, {blocks, kThreads, sizeof(typename S::Shared), 0, unsigned(splits)}, device,
+                job, plan);
+    return true;
+  }
 };
 
-// Decoding bounds a tile of few tokens, and the matrix units one of many.
-Choice Consider(const ProductJob& job, int tokens) {
-  const int units = Multiprocessors(), resident = tokens <= 64 ? 2 : 1;
-  const int64_t columns = CeilDiv(job.outputs, Codes::kLines);
-  int64_t tiles = job.UsualRowTiles(tokens) * columns;
-  if (job.groups.starts) {  // Half of the groups have more rows than usual.
-    const int more = job.UsualRows() + std::sqrt(job.UsualRows());
-    tiles += tiles * CeilDiv(more, tokens) / CeilDiv(job.UsualRows(), tokens), tiles /= 2;
-  }
-  int shift = 0;
-  while (shift < kMaxSplitShift && tiles << (shift + 1) <= units * Knob("FILL", resident) &&
-         job.inputs >> (shift + 1) >= Knob("MINK", 512) && !job.groups.starts)
-    ++shift;
-  shift = Knob("SPLIT", shift);
-  const int64_t each = (job.inputs >> shift) * Max(17 * tokens, 900 + 5 * tokens) / 256 +
-                       tokens * (shift ? 48 : 16);
-  return {tokens, shift, CeilDiv(tiles << shift, units) * each};
-}
-
-template <typename S>
-bool Run(const Device& device, ProductJob job, int split_shift) {
-  const auto kernel = QuantizedKernel<S>;
-  if (!CanRun(kernel)) return false;
-  const unsigned tiles = job.SetTile(S::kTokens, Codes::kLines);
-  const Codes codes(job.across, S::kCodeRoom);
-  const int slot_terms = codes.slot_runs * kRun;
-  const Plan plan{S::Tokens::Describe(job.down, false), codes, split_shift,
-                  CeilDiv(job.inputs, slot_terms << split_shift) * slot_terms};
-  const unsigned blocks =
-      split_shift ? tiles << split_shift : Min<unsigned>(tiles, S::kResident * Multiprocessors());
-  LaunchEarly(kernel, {blocks, kThreads, sizeof(typename S::Shared), 0, 1u << split_shift}, device,
-              job, plan);
-  return true;
+template <typename... Choices>
+bool RunQuickest(const Device& device, const ProductJob& job, const Choices&... choices) {
+  const int64_t least = std::min({choices.time...});
+  return ((choices.time == least && choices.Run(device, job)) || ...);
 }
 
 }  // namespace
@@ -269,18 +287,9 @@ bool Run(const Device& device, ProductJob job, int split_shift) {
 bool QuantizedOnHopper(const Device& device, const ProductJob& job) {
   if (!Suits(job.down, DType::kBFloat16)) return false;
   if (job.transposed) return TransposedQuantizedOnHopper(device, job);
-  if (!Codes::Suit(job.across)) return false;
-  Choice best = Consider(job, kTile);
-  for (int tokens = 2 * kTile; tokens <= 256; tokens *= 2) {
-    if (const Choice other = Consider(job, tokens); other.cycles < best.cycles) best = other;
-  }
-  if (Knob("TILE", 0)) best = Consider(job, Knob("TILE", 0));
-  const auto run = best.tokens == 16    ? Run<Shape<16>>
-                   : best.tokens == 32  ? Run<Shape<32>>
-                   : best.tokens == 64  ? Run<Shape<64>>
-                   : best.tokens == 128 ? Run<Shape<128>>
-                                        : Run<Shape<256>>;
-  return run(device, job, best.split_shift);
+  return job.across.half % 8 == 0 &&
+         RunQuickest(device, job, Choice<32, 560>(job), Choice<64, 660>(job), Choice<128, 900>(job),
+                     Choice<256, 1330>(job));
 }
 
 #else

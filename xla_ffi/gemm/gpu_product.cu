@@ -23,10 +23,10 @@ void QuantizedProduct(const Device& device, const ProductJob& job, const InputNo
   RequireGpuLayout(job.across.quantized);
   Require(job.down.dense.dtype == DType::kBFloat16, "quantised weights take x in bfloat16");
   const bool is_plain = !job.transposed && !job.output.fill;
-  if (!norm.weight && !Knob("FEW", 0) && QuantizedOnHopper(device, job)) return;
-  if (is_plain && job.UsualRows() <= (job.groups.starts ? 24 : kGpuFewTokens))
+  if (is_plain && job.UsualRows() <= (norm.weight ? kGpuFewTokens : job.groups.starts ? 12 : kTile))
     return FewTokensProduct(device, job, norm);
   Require(!norm.weight, "too many tokens for a fused norm");
+  if (QuantizedOnHopper(device, job)) return;
   if (job.transposed)
     return Run<Loop<BFloat16, Large, Quantized, Transposed::kAcross>>(device, job);
   // Large tiles would leave most multiprocessors idle.

@@ -1,7 +1,7 @@
 // A ring of quantised weights in shared memory, as they are stored: how it is filled and decoded.
 //
-// A slot holds 128 bytes of the codes of each of 128 lines, which the copy engine brings. After them
-// come each line's extras: the aligned chunks that cover its headers and its high bits.
+// A slot holds 128 bytes of the codes of each of 128 lines, which the copy engine brings. After
+// them come each line's extras: the aligned chunks that cover its headers and its high bits.
 #pragma once
 
 #include "gemm/hopper_loaders.h"
@@ -57,8 +57,6 @@ struct Codes {
   int runs, slot_runs, run_bytes;
   int header_bytes, extra_bytes;  // of a line
   int slots, slot_bytes;
-
-  static bool Suit(const Factor& weight) { return weight.half % 8 == 0; }
 
   Codes(const Factor& weight, int room) : runs(weight.quantized.runs) {
     const QuantizedMatrix& matrix = weight.quantized;
@@ -125,9 +123,9 @@ class CodeReader {
   static constexpr bool kByPairs = GroupDecoder<F>::kIsNibbles || F::kLowBits == 8;
 
   const Codes& codes_;
-  uint32_t line_;                   // the first of the lane's two in the tile; the other is 8 further on
+  uint32_t line_;              // the first of the lane's two in the tile; the other is 8 further on
   uint32_t lines_[kLaneRows];  // in the matrix
-  uint32_t low_;  // the shared address of its first codes
+  uint32_t low_;               // the shared address of its first codes
   const uint8_t *headers_[kLaneRows], *high_[kLaneRows];  // where run 0 would be
   GroupDecoder<F> decoders_[kLaneRows][F::kRunGroups];
 
@@ -135,25 +133,32 @@ class CodeReader {
     return *static_cast<const uint16_t*>(from);
   }
   // In a plane of one or two bits, terms that are 8 apart share a byte.
-  JK_DEVICE static uint32_t Spread(uint32_t bytes) { return PermuteBytes(bytes, bytes >> 2, 0x5410); }
+  JK_DEVICE static uint32_t Spread(uint32_t bytes) {
+    return PermuteBytes(bytes, bytes >> 2, 0x5410);
+  }
 
   JK_DEVICE uint32_t HeaderOffset(int run) const {
     return F::kHeader == Header::kFloat ? codes_.headers.Offset(run)
                                         : uint32_t(run) / F::kBlockRuns * F::kHeaderBytes;
   }
 
-  // Run `first + own`, where `first` starts a group of four. If kByPairs, only one pair of each word.
+  // Run `first + own`, where `first` starts a group of four. If kByPairs, only one pair of each
+  // word.
   JK_DEVICE StoredRun<F> Gather(int row, uint32_t first, int own, int pair) const {
     const auto low = [&](int byte) {
       const int at = own * F::kLowBytes + byte;
-      const uint32_t swizzled = low_ ^ first % kSlotRuns<F> * F::kLowBytes ^ at / kChunkBytes * kChunkBytes;
-      return TwoBytes(__cvta_shared_to_generic(swizzled + row * 8 * Codes::kLineBytes + at % kChunkBytes));
+      const uint32_t swizzled =
+          low_ ^ first % kSlotRuns<F> * F::kLowBytes ^ at / kChunkBytes * kChunkBytes;
+      return TwoBytes(
+          __cvta_shared_to_generic(swizzled + row * 8 * Codes::kLineBytes + at % kChunkBytes));
     };
     StoredRun<F> run;
 #pragma unroll
     for (int word = 0; word < F::kLowBits; word += 4) {
-      run.low.words[word] =
-          kByPairs ? low(4 * word + 8 * pair) : F::kLowBits == 2 ? Spread(low(0)) : PermuteBytes(low(4 * word), low(4 * word + 8), 0x5410);
+      run.low.words[word] = kByPairs ? low(4 * word + 8 * pair)
+                            : F::kLowBits == 2
+                                ? Spread(low(0))
+                                : PermuteBytes(low(4 * word), low(4 * word + 8), 0x5410);
     }
     if constexpr (F::kHighBits > 0) {
       const uint32_t bytes = TwoBytes(high_[row] + (first + own) * F::kHighBytes);
@@ -173,7 +178,8 @@ class CodeReader {
 
   // Turns to the slot that starts at `run`.
   JK_DEVICE void Open(const char* slot, int run) {
-    low_ = SharedAddress(slot) + line_ * Codes::kLineBytes + line_ % 8 * kChunkBytes + Lane() % 4 * 2;
+    low_ =
+        SharedAddress(slot) + line_ * Codes::kLineBytes + line_ % 8 * kChunkBytes + Lane() % 4 * 2;
 #pragma unroll
     for (int row = 0; row < kLaneRows; ++row) {
       const uint8_t* extras = reinterpret_cast<const uint8_t*>(slot) +
@@ -215,7 +221,8 @@ class CodeReader {
         const Packed<BFloat16, 4> values = decode(run, 4 * half);
         Tile<BFloat16>& tile = tiles[own % 2 * 2 + half];
         tile.pairs[row] = values.words[0];
-        tile.pairs[row + kLaneRows] = kByPairs ? decode(second, 4 * half).words[0] : values.words[1];
+        tile.pairs[row + kLaneRows] =
+            kByPairs ? decode(second, 4 * half).words[0] : values.words[1];
       }
     }
   }

@@ -40,8 +40,7 @@ struct Dense : Slots<kSize, kTransposed, kStep, kSlots, kThreads> {
 
   // A box that passes the end of a transposed window would add other lines to the sums.
   static Source Describe(const Factor& from, bool has_whole_steps) {
-    if (!from.order.IsPlain() || from.half % 8 || (kTransposed && !has_whole_steps))
-      return {};
+    if (!from.order.IsPlain() || from.half % 8 || (kTransposed && !has_whole_steps)) return {};
     const cuuint64_t width = from.width, lines = from.lines, bytes = 2 * width;
     if (!from.half) {
       return {MapAxes(from.dense.data, {width, lines, 1, 1}, {bytes, bytes, bytes},

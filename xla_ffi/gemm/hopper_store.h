@@ -13,10 +13,10 @@ inline constexpr int kPassTiles = 4;
 // Lane i names row i % 8 of the 8 × 8 matrix in pairs[i / 8], or of its transpose.
 template <bool kTransposed>
 JK_DEVICE void StoreMatrices(void* row, const Tile<BFloat16>& tile) {
-#define JK_STORE(form)                                                                          \
-  asm volatile("stmatrix.sync.aligned.m8n8.x4" form ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"( \
-                   SharedAddress(row)),                                                         \
-               "r"(tile.pairs[0]), "r"(tile.pairs[1]), "r"(tile.pairs[2]), "r"(tile.pairs[3])   \
+#define JK_STORE(form)                                                                        \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" form                                           \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(SharedAddress(row)),               \
+               "r"(tile.pairs[0]), "r"(tile.pairs[1]), "r"(tile.pairs[2]), "r"(tile.pairs[3]) \
                : "memory")
   if constexpr (kTransposed) JK_STORE(".trans");
   if constexpr (!kTransposed) JK_STORE("");
@@ -64,7 +64,8 @@ JK_DEVICE void StoreTransposedTiles(void* room, int columns, Get get, Start star
 #pragma unroll
     for (int t = 0; t < kPassTiles; ++t) {
       rows[t] = start((first + t) * kTile + Lane() / 2);
-      StoreMatrices<true>(at(t * kTile + Lane() / kTile * 8 + Lane() % 8, Lane() / 8 % 2), get(first + t));
+      StoreMatrices<true>(at(t * kTile + Lane() / kTile * 8 + Lane() % 8, Lane() / 8 % 2),
+                          get(first + t));
     }
     SyncWarp();
 #pragma unroll

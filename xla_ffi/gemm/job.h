@@ -117,8 +117,3 @@ inline constexpr DType kDTypeOf = std::is_same_v<T, float>      ? DType::kFloat3
                                                                 : DType::kFloat16;
 
 }  // namespace jk::gpu
-#include <cstdlib>
-inline int Knob(const char* n, int d) {
-  const char* v = std::getenv(n);
-  return v && *v ? std::atoi(v) : d;
-}

@@ -79,7 +79,7 @@ struct Output {
   template <bool kSwapped, int kDown, int kAcross>
   JK_DEVICE void Finish(const ResultTile& tile, const Accumulator (&sums)[kDown][kAcross], int row,
                         int column, Staging& staging) const {
-    constexpr int kPairs = CeilDiv(kAcross, 2);
+    constexpr int kPairs = kAcross / 2;
     const bool plain = is_plain && !IsFilled(tile);
 #if defined(JK_HOPPER_DEVICE)
     if constexpr (kDown == 1 && kAcross % (2 * hopper::kPassTiles) == 0) {
@@ -99,7 +99,7 @@ struct Output {
       SyncWarp();
 #pragma unroll
       for (int i = 0; i < kDown * kPairs; ++i) {  // Registers take no index that varies.
-        if (i == stage) Put<kSwapped, Min(kAcross, 2)>(&sums[i / kPairs][i % kPairs * 2], staging);
+        if (i == stage) Put<kSwapped>(&sums[i / kPairs][i % kPairs * 2], staging);
       }
       SyncWarp();
       plain ? EmitStage<kSwapped, true>(tile, first_row, first_line, own_row, staging)
@@ -128,22 +128,26 @@ struct Output {
       hopper::StoreTransposedTiles<kTiles>(&staging, tile.columns - row, whole,
                                            starts(y, width, tile.first_column + row));
     } else if (!activation) {
-      hopper::StoreRowOfTiles<kTiles>(&staging, tile.columns, whole, starts(y, width, tile.first_column));
+      hopper::StoreRowOfTiles<kTiles>(&staging, tile.columns, whole,
+                                      starts(y, width, tile.first_column));
     } else {
       // A tile has eight gates, and then their partners.
       const auto side = [&](int t, int is_up) {
         const Tile<BFloat16> left = whole(2 * t), right = whole(2 * t + 1);
         const int i = 2 * is_up;
-        return Tile<BFloat16>{{left.pairs[i], left.pairs[i + 1], right.pairs[i], right.pairs[i + 1]}};
+        return Tile<BFloat16>{
+            {left.pairs[i], left.pairs[i + 1], right.pairs[i], right.pairs[i + 1]}};
       };
       const auto store = [&](auto get, void* to, int stride, int column) {
-        hopper::StoreRowOfTiles<kTiles / 2>(&staging, tile.columns, get, starts(to, stride, column));
+        hopper::StoreRowOfTiles<kTiles / 2>(&staging, tile.columns, get,
+                                            starts(to, stride, column));
       };
       if (y) store([&](int t) { return side(t, 0); }, y, width, tile.first_column);
       if (y) store([&](int t) { return side(t, 1); }, y, width, tile.first_column + half);
       const auto activated = [&](int t) {
         const auto values = [&](int i) { return Unpack(BitCast<Packed<BFloat16, 8>>(side(t, i))); };
-        return BitCast<Tile<BFloat16>>(Pack<BFloat16>(Activate(PlainSwiglu{}, values(0), values(1))));
+        return BitCast<Tile<BFloat16>>(
+            Pack<BFloat16>(Activate(PlainSwiglu{}, values(0), values(1))));
       };
       store(activated, hidden, width / 2, tile.first_hidden);
     }
@@ -151,10 +155,10 @@ struct Output {
 #endif
 
   // If kSwapped, a row of the staging holds two rows of the result, with 16 columns each.
-  template <bool kSwapped, int kTiles>
+  template <bool kSwapped>
   JK_DEVICE static void Put(const Accumulator* two, Staging& staging) {
 #pragma unroll
-    for (int i = 0; i < kTiles * kLanePairs; ++i) {
+    for (int i = 0; i < 2 * kLanePairs; ++i) {
       const int e = i % kLanePairs * 2, r = TileRow(RowSlot(e));
       const int c = i / kLanePairs * kTile + TileColumn(e);
       const Floats<2> pair = {{two[i / kLanePairs].x[e], two[i / kLanePairs].x[e + 1]}};

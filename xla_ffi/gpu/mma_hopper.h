@@ -79,16 +79,14 @@ JK_DEVICE uint64_t Describe(SharedMatrix<T, kRows, kColumns> matrix, int row, in
 // clang-format off
 #define JK_TILE(use, t) use(c[t].x[0]), use(c[t].x[1]), use(c[t].x[2]), use(c[t].x[3]), \
                         use(c[t].x[4]), use(c[t].x[5]), use(c[t].x[6]), use(c[t].x[7])
-#define JK_TILES_16(use) JK_TILE(use, 0)
-#define JK_TILES_32(use) JK_TILES_16(use), JK_TILE(use, 1)
+#define JK_TILES_32(use) JK_TILE(use, 0), JK_TILE(use, 1)
 #define JK_TILES_64(use) JK_TILES_32(use), JK_TILE(use, 2), JK_TILE(use, 3)
 #define JK_TILES_128(use) JK_TILES_64(use), \
                           JK_TILE(use, 4), JK_TILE(use, 5), JK_TILE(use, 6), JK_TILE(use, 7)
 #define JK_TILES_256(use) JK_TILES_128(use), \
                           JK_TILE(use, 8), JK_TILE(use, 9), JK_TILE(use, 10), JK_TILE(use, 11), \
                           JK_TILE(use, 12), JK_TILE(use, 13), JK_TILE(use, 14), JK_TILE(use, 15)
-#define JK_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
-#define JK_NAMES_32 JK_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define JK_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define JK_NAMES_64 JK_NAMES_32 ", " \
                     "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define JK_NAMES_128 JK_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, " \
@@ -135,9 +133,7 @@ JK_DEVICE void StartProduct(Accumulator* c, const Tile<T>& a, uint64_t b) {
 #define JK_INPUTS                                                             \
   "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "l"(b), \
       "n"(int{kAccumulate}), "n"(int{kSide == Side::kRightTransposed})
-  if constexpr (kTiles == 1) {
-    JK_WGMMA(16, "{%8, %9, %10, %11}, %12, %13, 1, 1, %14", JK_INPUTS);
-  } else if constexpr (kTiles == 2) {
+  if constexpr (kTiles == 2) {
     JK_WGMMA(32, "{%16, %17, %18, %19}, %20, %21, 1, 1, %22", JK_INPUTS);
   } else if constexpr (kTiles == 4) {
     JK_WGMMA(64, "{%32, %33, %34, %35}, %36, %37, 1, 1, %38", JK_INPUTS);
@@ -190,12 +186,10 @@ JK_DEVICE void StartSums(Accumulator (&c)[kTiles], const Tile<T> (&a)[kSteps], R
 #undef JK_NAMES_128
 #undef JK_NAMES_64
 #undef JK_NAMES_32
-#undef JK_NAMES_16
 #undef JK_TILES_256
 #undef JK_TILES_128
 #undef JK_TILES_64
 #undef JK_TILES_32
-#undef JK_TILES_16
 #undef JK_TILE
 
 #endif  // JK_HOPPER_DEVICE

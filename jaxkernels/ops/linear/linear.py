@@ -1,5 +1,6 @@
 """`linear`: a product, with the norm before it and the activation and residual after it."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,8 @@ from jaxkernels.reference.precision import round_to, widen
 
 _MAX_FUSED_TOKENS = 256  # a large batch of decoding sequences
 _MAX_NORMED_TOKENS = 32  # With more, a GPU's blocks would each repeat too much of the norm.
+# On Hopper, a larger quantised weight with more tokens goes faster through a kernel with no norm.
+_HOPPER_NORMED_VALUES, _HOPPER_NORMED_TOKENS = 2**23, 16
 
 
 def _has_fused_kernel(x: Shaped, weight: Any, **planes: Any) -> bool:
@@ -80,10 +83,10 @@ def _fused_scratch(backend: str, x: Shaped, norm: Any, activation: Any, **rest: 
 def _fuses_norm(x: Shaped, norm: Shaped, qtype: str | None, **rest: Any) -> bool:
     if product.tokens_of(x) == 1 and (qtype is None or product.rounds_to_int8("cuda", x, **rest)):
         return True
-    if qtype and __import__("os").environ.get("APART"):
-        return False
     is_narrow = x.dtype == jnp.bfloat16 and (qtype is not None or norm.dtype == x.dtype)
-    return is_narrow and product.tokens_of(x) <= _MAX_NORMED_TOKENS
+    is_large = qtype and math.prod(weight_shape(qtype=qtype, **rest)) > _HOPPER_NORMED_VALUES
+    most = _HOPPER_NORMED_TOKENS if is_large and product.has_fast_gemm() else _MAX_NORMED_TOKENS
+    return is_narrow and product.tokens_of(x) <= most
 
 
 def _fused_lower(backend: str, **arguments: Any) -> jax.Array:

@@ -14,7 +14,7 @@ from jaxkernels.reference.linear import linear as reference
 from jaxkernels.reference.precision import widen
 
 # On a GPU, more tokens than this go faster through XLA's GEMM, a dequantised slab at a time.
-_MAX_PORTABLE_TOKENS, _MAX_HOPPER_TOKENS = 128, int(__import__("os").environ.get("QMAX", 2048))
+_MAX_PORTABLE_TOKENS, _MAX_HOPPER_TOKENS = 128, 4096
 _MAX_PLAIN_TOKENS = 16  # the same for a dense weight, if nothing else shares the kernel
 _MAX_GPU_INT8_WIDTH = 2**15  # so that a token fits in the shared memory of any GPU
 _MIN_SLAB_VALUES, _MAX_SLAB_VALUES = 2**24, 2**27
@@ -98,21 +98,13 @@ def dense_tokens(x: Shaped, weight: Shaped) -> int:
     rows, width = weight.shape
     if not x.dtype == weight.dtype == jnp.bfloat16 or width % 64:
         return 0 if width % 8 else 1
-    if "DMAX" in __import__("os").environ:
-        return int(__import__("os").environ["DMAX"])
     return 32 if rows * width <= 2**24 else 16
 
 
 def _suits_gpu_kernel(x: Shaped, dense: Shaped | None) -> bool:
     """For one token, XLA may convert a whole dense weight to the result's type. For a few, its GEMM
     would end a fused call."""
-    most = (
-        quantized_tokens()
-        if dense is None
-        else min(
-            dense_tokens(x, dense), int(__import__("os").environ.get("DMAX", _MAX_PLAIN_TOKENS))
-        )
-    )
+    most = quantized_tokens() if dense is None else min(dense_tokens(x, dense), _MAX_PLAIN_TOKENS)
     return not jax.export.is_symbolic_dim(tokens_of(x)) and tokens_of(x) <= most
 
 
