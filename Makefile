@@ -29,7 +29,7 @@ fuzz_tests = tests/ops/test_odd_shapes.py tests/ops/test_handlers.py tests/ops/t
 # The tests of kernels, without those of the Python around them.
 op_tests = tests/ops
 
-.PHONY: demo test test-core bench lint cuda-check rocm-check emulator test-emulated
+.PHONY: demo test test-core test-flax bench lint cuda-check rocm-check emulator test-emulated
 
 demo: $(VENV)/built
 	$(BIN)/jaxkernels demo
@@ -37,11 +37,15 @@ demo: $(VENV)/built
 test: $(VENV)/built
 	$(pytest)
 
-# The tests that need no Flax.
+# The two halves of the suite: the tests that need no Flax, and those that do.
+flax_tests = tests/models tests/project/test_bench.py tests/project/test_package.py
+flax_cases = in_an_nnx_layer or adding-a-model.md or attention.md or experts.md or flax.md
 test-core: $(VENV)/built
-	$(pytest) --ignore tests/models --ignore tests/project/test_bench.py \
-	  --ignore tests/project/test_package.py \
-	  -k 'not (in_an_nnx_layer or adding-a-model.md or attention.md or experts.md or flax.md)'
+	$(pytest) $(addprefix --ignore ,$(flax_tests)) -k 'not ($(flax_cases))'
+
+test-flax: $(VENV)/built
+	$(pytest) $(flax_tests)
+	$(pytest) $(addprefix --ignore ,$(flax_tests)) -k '$(flax_cases)'
 
 bench: $(VENV)/built
 	$(BIN)/python -m bench

@@ -24,6 +24,17 @@ def tokens(*shape: int) -> list[jax.Array]:
     return [q, k, normal(*shape, HEADS, DIM), -jax.nn.softplus(g) / 16, jax.nn.sigmoid(beta)]
 
 
+def solve(lower: jax.Array, sides: jax.Array) -> jax.Array:
+    """`(1 + L)⁻¹ sides`. On a CPU, two batches of LAPACK's solves can wait for each other forever."""
+    if on_gpu():
+        return jax.scipy.linalg.solve_triangular(lower, sides, lower=True, unit_diagonal=True)
+    inverse = jnp.eye(CHUNK).reshape((1,) * (lower.ndim - 2) + (CHUNK, CHUNK)) - lower
+    for _ in range(CHUNK.bit_length() - 2):  # (1 − L)(1 + L²)(1 + L⁴) ...
+        lower = lower @ lower
+        inverse += inverse @ lower
+    return inverse @ sides
+
+
 def chunked(dtype: Any, *arguments: jax.Array) -> jax.Array:
     """Each chunk's writes come from one triangular solve, and a scan carries the state."""
     batch, length = arguments[0].shape[:2]
@@ -37,9 +48,7 @@ def chunked(dtype: Any, *arguments: jax.Array) -> jax.Array:
     total, lower = g.cumsum(-1)[..., None], jnp.tri(CHUNK, dtype=bool)
     decay, beta = jnp.exp(jnp.where(lower, total - total.mT, -jnp.inf)), beta[..., None]
     sides = jnp.concatenate([v, k * jnp.exp(total)], -1) * beta
-    solved = jax.scipy.linalg.solve_triangular(
-        dot(k, k.mT) * decay * beta, sides, lower=True, unit_diagonal=True
-    )
+    solved = solve(jnp.tril(dot(k, k.mT) * decay * beta, -1), sides)
 
     def step(state: jax.Array, chunk: Any) -> tuple[jax.Array, jax.Array]:
         q, k, scores, solved, total = chunk

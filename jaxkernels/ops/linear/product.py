@@ -14,7 +14,7 @@ from jaxkernels.reference.linear import linear as reference
 from jaxkernels.reference.precision import widen
 
 # On a GPU, more tokens than this go faster through XLA's GEMM, a dequantised slab at a time.
-_MAX_PORTABLE_TOKENS, _MAX_HOPPER_TOKENS = 128, 4096
+_MAX_PORTABLE_TOKENS, _MAX_HOPPER_TOKENS = 128, 2048
 _MAX_PLAIN_TOKENS = 16  # the same for a dense weight, if nothing else shares the kernel
 _MAX_GPU_INT8_WIDTH = 2**15  # so that a token fits in the shared memory of any GPU
 _MIN_SLAB_VALUES, _MAX_SLAB_VALUES = 2**24, 2**27
