@@ -6,8 +6,9 @@ import jax
 
 import jaxkernels as jk
 from jaxkernels._core import Implementation
-from jaxkernels.blocks._projection import Projection, project
+from jaxkernels.blocks._projection import Projection, pack, project, unpack
 from jaxkernels.blocks._stream import Branch, Hidden, branch_by_weights, same_kind
+from jaxkernels.reference.precision import widen
 
 
 class AttentionWeights(NamedTuple):
@@ -45,6 +46,7 @@ def self_attention(
     pages: Pages | None = None,
     implementation: Implementation = None,
     sinks: jax.Array | None = None,
+    output_gate: bool = False,
     **rope_options: Any,
 ) -> tuple[Any, jk.KVCache | None]:
     """Packed QKV, RoPE, causal attention and the output projection. Returns `(y, cache)`.
@@ -52,7 +54,8 @@ def self_attention(
     With no cache, `x` is `[..., T, width]` and the result is differentiable. With `cache` and
     `pages`, `x` is `[T, width]`, and its keys and values are stored before they are attended to.
 
-    `sinks` is as in `attention`.
+    `sinks` is as in `attention`. With `output_gate`, each query head's rows are followed by as many
+    for a gate, whose sigmoid multiplies that head's result.
     `rope_options` go to `rope_qkv`. Among them, `weight_offset` is that of Q's and K's norms.
     """
     if (cache is None) != (pages is None):
@@ -80,6 +83,8 @@ def self_attention(
     qkv = project(
         branch.x, weights.qkv, norm=branch.norm, shards=shards, implementation=implementation
     )
+    if output_gate:
+        qkv, gates = _without_gates(qkv, num_heads, num_kv_heads, shards)
     if cache is None or pages is None:
         q, k, v = jk.rope_qkv(qkv, positions, table, num_kv_heads=num_kv_heads, **rotation)
         heads = jk.attention(q, k, v, segment_ids=segment_ids, **scores)
@@ -93,6 +98,8 @@ def self_attention(
             query_starts=pages.query_starts,
             **scores,
         )
+    if output_gate:
+        heads = (widen(heads) * jax.nn.sigmoid(widen(gates))).astype(heads.dtype)
     y = project(
         heads.reshape(*qkv.shape[:-1], num_heads * q.shape[-1]),
         weights.out,
@@ -101,6 +108,15 @@ def self_attention(
         implementation=implementation,
     )
     return y, cache
+
+
+def _without_gates(
+    qkv: jax.Array, num_heads: int, num_kv_heads: int, shards: int
+) -> tuple[jax.Array, jax.Array]:
+    tokens, dim = qkv.shape[:-1], qkv.shape[-1] // (2 * (num_heads + num_kv_heads))
+    both, k, v = unpack(qkv, [2 * num_heads * dim, *[num_kv_heads * dim] * 2], shards)
+    both = both.reshape(*tokens, num_heads, 2 * dim)
+    return pack([both[..., :dim].reshape(*tokens, num_heads * dim), k, v], shards), both[..., dim:]
 
 
 def attention_block(

@@ -1,6 +1,7 @@
 """A matrix product and the work around it. Only this file decides what shares its kernel."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -89,3 +90,12 @@ def pack(parts: Sequence[jax.Array], shards: int) -> jax.Array:
     tokens = parts[0].shape[:-1]
     by_shard = [part.reshape(*tokens, shards, part.shape[-1] // shards) for part in parts]
     return jnp.concatenate(by_shard, axis=-1).reshape(*tokens, sum(p.shape[-1] for p in parts))
+
+
+def unpack(x: jax.Array, sizes: Sequence[int], shards: int) -> list[jax.Array]:
+    """The inverse of `pack`."""
+    tokens, cuts = x.shape[:-1], [cut // shards for cut in itertools.accumulate(sizes[:-1])]
+    if shards == 1:
+        return jnp.split(x, cuts, -1)
+    parts = jnp.split(x.reshape(*tokens, shards, sum(sizes) // shards), cuts, -1)
+    return [part.reshape(*tokens, size) for part, size in zip(parts, sizes, strict=True)]

@@ -94,6 +94,10 @@ class Branch:
     residual: jax.Array | None = None
     post_norm: AnyNorm | None = None
 
+    def normed(self) -> jax.Array:
+        """For a sublayer in which several projections take `x`."""
+        return self.x if self.norm is None else self.norm(self.x).astype(self.x.dtype)
+
 
 def branch_off(x: jax.Array | Stream, norm: AnyNorm, post_norm: AnyNorm | None = None) -> Branch:
     """A branch of the stream. An addition that is still to be done takes the norm with it."""

@@ -18,7 +18,7 @@ from jaxkernels.models._formats import fp8, gguf_config, transformers, transform
 from jaxkernels.models._formats.settings import Settings
 from jaxkernels.models._formats.source import Source, is_gguf
 from jaxkernels.models._formats.tensor import Tensor
-from jaxkernels.nnx import QuantizedWeight
+from jaxkernels.nnx import ChoiceBias, QuantizedWeight
 from jaxkernels.nnx._experts import Stack
 
 
@@ -38,7 +38,7 @@ def parameters(model: nnx.Module) -> Iterator[Parameter]:
     for path, module in modules.items():
         packings: Any = getattr(modules.get(path[:-1]), "packed_rows", dict)() if path else {}
         for name, variable in vars(module).items():
-            if not isinstance(variable, nnx.Param | QuantizedWeight):
+            if not isinstance(variable, nnx.Param | QuantizedWeight | ChoiceBias):
                 continue
             axis = int(isinstance(module, Stack))
             if path and path[-1] in packings:
@@ -136,7 +136,7 @@ def _open_transformers(source: Source, max_positions: int | None) -> Checkpoint:
     wrappers = {family.wrapper: family for family in FAMILIES.values() if family.wrapper}
     family, text = _choose(settings, "model_type", FAMILIES | wrappers), settings
     if settings.get("model_type", str) in wrappers:
-        text = transformers_config.text_section(settings, family.name)
+        text = transformers_config.text_section(settings, family.name, family.wrapper_ties)
     config = family.from_transformers(text)
     transformers_config.report_unread(text)
     config = _with_length(config, max_positions, text.name("max_position_embeddings"))

@@ -177,16 +177,42 @@ class Decoder(nnx.Module):
             x, weight, targets, softcap=self.logit_softcap, implementation=self.implementation
         )
 
-    def init_cache(self, num_pages: int, page_size: int, dtype: Dtype | None = None) -> None:
-        """Give every layer an empty paged cache, for `step`."""
-        for _, module in list(nnx.iter_modules(self.layers)):
+    def init_cache(
+        self,
+        num_pages: int,
+        page_size: int,
+        dtype: Dtype | None = None,
+        *,
+        sequences: int | None = None,
+    ) -> None:
+        """Give every layer an empty paged cache, for `step`.
+
+        A model with recurrent layers needs `sequences`: how many have room for their states.
+        """
+        modules = [module for _, module in nnx.iter_modules(self.layers)]
+        if sequences is None and any(hasattr(module, "init_states") for module in modules):
+            raise ValueError("init_cache: this model has recurrent layers, so it needs sequences")
+        for module in modules:
             if hasattr(module, "init_cache"):
                 module.init_cache(num_pages, page_size, dtype)
+            if hasattr(module, "init_states"):
+                module.init_states(sequences)
 
-    def step(self, tokens: jax.Array, positions: jax.Array, pages: blocks.Pages) -> jax.Array:
-        """Add `tokens` `[T]` to the caches. Returns each sequence's last logits, `[S, vocab]`."""
+    def step(
+        self,
+        tokens: jax.Array,
+        positions: jax.Array,
+        pages: blocks.Pages,
+        *,
+        state_slots: jax.Array | None = None,
+    ) -> jax.Array:
+        """Add `tokens` `[T]` to the caches. Returns each sequence's last logits, `[S, vocab]`.
+
+        Recurrent layers keep the state of sequence i at `state_slots[i]`, or by default at i.
+        """
         last = None if pages.query_starts is None else pages.query_starts[1:] - 1
-        return self._logits(self._layers(tokens, positions, pages=pages), last, jnp.float32)
+        stream = self._layers(tokens, positions, state_slots, pages=pages)
+        return self._logits(stream, last, jnp.float32)
 
     def _noting_loads(self) -> tuple["Decoder", list[Any]]:
         """A model with the same variables, and its layers of experts, which note their loads."""
@@ -199,8 +225,7 @@ class Decoder(nnx.Module):
         return model, layers
 
     def _normed(self, stream: blocks.Stream, norm: AnyNorm) -> jax.Array:
-        branch = branch_off(stream, norm)
-        return branch.x if branch.norm is None else branch.norm(branch.x).astype(self.dtype)
+        return branch_off(stream, norm).normed().astype(self.dtype)
 
     def _last_norm(self, stream: blocks.Stream) -> AnyNorm:
         """With the logits' scale in it, which then costs no pass over them."""
@@ -252,7 +277,9 @@ class Decoder(nnx.Module):
         gather_in_place(head, self.fsdp_axis)
         return as_projection(head)
 
-    def _layers(self, tokens: jax.Array, positions: jax.Array, **context: Any) -> blocks.Stream:
+    def _layers(
+        self, tokens: jax.Array, positions: jax.Array, state_slots: Any = None, **context: Any
+    ) -> blocks.Stream:
         rows = jk.embedding(
             gathered(self.embedding, self.fsdp_axis),
             tokens,
@@ -264,7 +291,8 @@ class Decoder(nnx.Module):
         ropes = self.layer_ropes or ["rope"] * len(self.layers)
         # Unrolled: a scan would copy each layer's weights out of their stack, for every token.
         for layer, rope in zip(self.layers, ropes, strict=True):
-            stream = layer(stream, getattr(self, rope), positions, **context)
+            own = {"state_slots": state_slots} if getattr(layer, "is_recurrent", False) else {}
+            stream = layer(stream, getattr(self, rope), positions, **context, **own)
         return stream
 
     def _logits(self, stream: blocks.Stream, index: jax.Array | None, dtype: Dtype) -> jax.Array:
@@ -293,30 +321,37 @@ def _previous(values: jax.Array) -> jax.Array:
 def decoder_block(
     config: Config, blueprint: Blueprint, layer: Layer, **options: Any
 ) -> DecoderBlock:
-    described = {k: v for k, v in vars(layer).items() if k not in ("rope", "hidden_features")}
-    described["experts"] = layer.experts and dict(layer.experts)
+    own = dict(vars(layer))
+    del own["rope"]
+    width = own.pop("hidden_features") or config.hidden_features
+    own |= {key: own[key] and dict(own[key]) for key in ("experts", "latent", "delta_net")}
+    if layer.latent or layer.delta_net:
+        for key in ("window", "scale", "softcap", "use_sinks", "output_gate"):
+            del own[key]
+    else:
+        shared = "num_kv_heads", "head_dim", "qk_norm", "qkv_bias", "out_bias"
+        own |= {key: getattr(config, key) for key in shared}
     return DecoderBlock(
         config.features,
-        layer.hidden_features or config.hidden_features,
+        width,
         config.num_heads,
-        config.num_kv_heads,
-        config.head_dim,
         epsilon=blueprint.eps or config.eps,
-        qk_norm=config.qk_norm,
-        qkv_bias=config.qkv_bias,
-        out_bias=config.out_bias,
         mlp_bias=config.mlp_bias,
         kernel_init=_init,
-        **described,
+        **own,
         **options,
     )
 
 
 def set_ropes(model: Decoder, blueprint: Blueprint) -> list[RopeTable]:
     """Gives the model its RoPE tables, each as an attribute, and returns them."""
-    for name, (size, base, scaling, frequencies) in blueprint.ropes.items():
+    for name, (size, base, scaling, frequencies, interleaved) in blueprint.ropes.items():
         options: dict[str, Any] = dict(base=base, scaling=dict(scaling), frequencies=frequencies)
-        setattr(model, name, RotaryEmbedding(size, model.config.max_positions, **options))
+        setattr(
+            model,
+            name,
+            RotaryEmbedding(size, model.config.max_positions, interleaved=interleaved, **options),
+        )
     if len(blueprint.ropes) > 1:
         model.layer_ropes = tuple(layer.rope for layer in blueprint.layers)
     return [getattr(model, name).table for name in blueprint.ropes]

@@ -25,8 +25,11 @@ from jaxkernels.models._formats import fp8, peft
 from jaxkernels.models._formats.source import Source
 from jaxkernels.models._formats.tensor import Tensor
 from jaxkernels.models._peft import load_adapter
-from jaxkernels.nnx import QuantizedWeight
+from jaxkernels.nnx import ChoiceBias, QuantizedWeight
 from jaxkernels.nnx._decoder import Remat, checked_remat
+
+# Matrices that `quantize` leaves alone: all are small or sensitive, and two are no `linear`'s.
+_NEVER_QUANTISED = {"router", "shared_gate", "in_gates", "conv", "kv_up"}
 
 
 def load(
@@ -45,7 +48,8 @@ def load(
 ) -> Decoder:
     """Load a Llama, Mistral, Phi-3, Qwen2, Qwen3 or Gemma 3 model, or a vision model's text part.
 
-    Of those with experts, it takes Qwen3-MoE, Granite-MoE and gpt-oss.
+    Of those with experts, it takes Qwen3-MoE, Granite-MoE and gpt-oss. It also takes DeepSeek-V3,
+    Qwen3.5 and Qwen3.5-MoE.
 
     Args:
       source: a hub id or a folder of safetensors; or a GGUF file, local or `owner/name/file.gguf`.
@@ -171,13 +175,16 @@ class _Loader:
     def fill(self, parameter: Parameter, tensors: Sequence[Tensor]) -> None:
         path, blank = parameter.path, parameter.variable
         axes = blank.get_metadata().get("out_sharding", ())
+        if isinstance(blank, ChoiceBias):  # Its steps are finer than bfloat16's.
+            blank.set_value(self.place(tensors[0].read().astype(np.float32)))
+            return
         if len(blank.shape) == parameter.axis + 1:
             blank.set_value(self.place(self.read(parameter, tensors, len(tensors)), axes))
             return
 
         # A narrower type costs most in the logits.
         quantize = self.quantize if path[0] == "layers" else self.quantize and "Q8_0"
-        if "router" in path:
+        if _NEVER_QUANTISED.intersection(path):
             quantize = None
         if parameter.axis and len({tensor.qtype for tensor in tensors}) > 1:
             names = " and ".join(f"{t.name} ({t.qtype or 'dense'})" for t in tensors)
@@ -193,12 +200,15 @@ class _Loader:
                 run = jk.QuantizedTensor.from_ggml(run, qtype, (*run.shape[:-1], blank.shape[-1]))
             elif quantize:
                 run = jk.quantize(run, quantize)
-            if qtype or quantize:
+            if qtype and "kv_up" in path:  # Each head takes its own rows, in both directions.
+                run = np.asarray(jk.dequantize(run, self.dtype or self.activations))
+            elif qtype or quantize:
                 self.check_whole_blocks(run, axes, tensors[0].name)
             runs.append(run)
         axes = self.with_fsdp(axes, runs, len(blank.shape))
         runs = [self.place(run, axes) for run in runs]
-        kind = QuantizedWeight if quantize or any(t.qtype for t in tensors) else nnx.Param
+        is_quantized = any(isinstance(run, jk.QuantizedTensor) for run in runs)
+        kind = QuantizedWeight if is_quantized else nnx.Param
         metadata = {"out_sharding": axes, "eager_sharding": False} if axes else {}
         variable = kind(runs[0] if len(runs) == 1 else tuple(runs), **metadata)
         setattr(parameter.module, str(path[-1]), variable)

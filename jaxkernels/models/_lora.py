@@ -10,16 +10,35 @@ from jaxkernels._core import Checker
 from jaxkernels.models._decoder import Decoder
 from jaxkernels.nnx._adapters import PackedLoRA, ScaledLoRA
 
-# Each projection, with PEFT's names for all of it and for its parts.
+
+class _Names(NamedTuple):
+    """The targets that name a projection."""
+
+    group: str | None  # ours
+    whole: str | None  # PEFT's for all of it
+    parts: tuple[str, ...] = ()  # and for its parts
+
+
+# By the layer's attribute.
 _PROJECTIONS = {
-    "qkv": ("qkv_proj", ("q_proj", "k_proj", "v_proj")),
-    "out": ("o_proj", ()),
-    "gate_up": ("gate_up_proj", ("gate_proj", "up_proj")),
-    "down": ("down_proj", ()),
+    "qkv": _Names("qkv", "qkv_proj", ("q_proj", "k_proj", "v_proj")),
+    "out": _Names("out", "o_proj"),
+    "gate_up": _Names("gate_up", "gate_up_proj", ("gate_proj", "up_proj")),
+    "down": _Names("down", "down_proj"),
+    "shared_gate": _Names(None, "shared_expert_gate"),
+    "q_direct": _Names("qkv", "q_proj"),
+    "q_down": _Names("qkv", "q_a_proj"),
+    "q_up": _Names("qkv", "q_b_proj"),
+    "kv_down": _Names("qkv", "kv_a_proj_with_mqa"),
+    "kv_up": _Names(None, "kv_b_proj"),
+    "in_qkv": _Names("qkv", "in_proj_qkv"),
+    "in_z": _Names("qkv", "in_proj_z"),
+    "in_gates": _Names(None, None, ("in_proj_b", "in_proj_a")),
+    "out_proj": _Names("out", "out_proj"),
 }
-_WHOLE = {name: name for name in _PROJECTIONS} | {peft: n for n, (peft, _) in _PROJECTIONS.items()}
-_PARTS = {part: name for name, (_, parts) in _PROJECTIONS.items() for part in parts}
-_ALL_LINEAR = (*_PARTS, "o_proj", "down_proj")
+_GROUPS = ("qkv", "out", "gate_up", "down")
+_ALL_LINEAR = {name for _, whole, parts in _PROJECTIONS.values() for name in parts or [whole]}
+_TARGETS = (*_GROUPS, *sorted(map(str, _ALL_LINEAR | {"qkv_proj", "gate_up_proj"})))
 
 
 class Place(NamedTuple):
@@ -41,10 +60,16 @@ class Place(NamedTuple):
         return self.module.base_module if is_adapter(self.module) else self.module
 
     @property
-    def parts(self) -> dict[str, int]:
+    def packing(self) -> tuple[int, ...]:
         """The rows of each projection that it packs."""
-        names = _PROJECTIONS[self.name][1]
-        return dict(zip(names, self.owner.packed_rows()[self.name], strict=True)) if names else {}
+        packings = getattr(self.owner, "packed_rows", dict)()
+        return packings.get(self.name, (self.base.out_features,))
+
+    @property
+    def parts(self) -> dict[str, int]:
+        """The same by name, if each can have an adapter."""
+        names = _PROJECTIONS[self.name].parts
+        return dict(zip(names, self.packing, strict=True)) if names else {}
 
     def is_free(self, part: str | None) -> bool:
         if part and isinstance(self.module, PackedLoRA):
@@ -86,7 +111,7 @@ def add_lora(
     model: Decoder,
     rank: int,
     *,
-    targets: Collection[str] = tuple(_PROJECTIONS),
+    targets: Collection[str] = _GROUPS,
     alpha: float | None = None,
     rngs: nnx.Rngs,
     **lora_options: Any,
@@ -102,10 +127,10 @@ def add_lora(
         raise ValueError(f"add_lora: rank must be positive, got {rank}")
     scale = 1.0 if alpha is None else Checker("add_lora").number("alpha", alpha) / rank
     names = _ALL_LINEAR if isinstance(targets, str) and targets == "all-linear" else targets
-    if not names or not set(names) <= {*_WHOLE, *_PARTS}:
-        raise ValueError(f"add_lora: expected targets from {(*_WHOLE, *_PARTS)}, got {targets!r}")
-    whole = {_WHOLE[name] for name in names if name in _WHOLE}
-    if both := whole & {_PARTS[name] for name in names if name in _PARTS}:
+    if not names or not set(names) <= set(_TARGETS):
+        raise ValueError(f"add_lora: expected targets from {_TARGETS}, got {targets!r}")
+    whole = {name for name, own in _PROJECTIONS.items() if {own.group, own.whole} & set(names)}
+    if both := {name for name in whole if set(_PROJECTIONS[name].parts) & set(names)}:
         raise ValueError(f"add_lora: targets names both {min(both)} and a part of it; choose one")
 
     wanted = [

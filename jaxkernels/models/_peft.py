@@ -34,7 +34,7 @@ def _by_stored_name(family: Family, place: Place) -> Iterator[tuple[str, Factors
     names, module, parts = _stored_names(family, place), place.module, place.parts
     if not isinstance(module, PackedLoRA):
         a, b, scale = _factors(module)
-        pieces = by_part(b, list(parts.values()), place.base.shards) if parts else [b]
+        pieces = by_part(b, place.packing, place.base.shards) if len(place.packing) > 1 else [b]
         pieces = pieces if len(names) > 1 else [np.concatenate(pieces)]
         yield from ((name, Factors(a, b, scale)) for name, b in zip(names, pieces, strict=True))
         return
@@ -109,8 +109,8 @@ def _lora(model: Decoder, place: Place, part: str | None, factors: Factors, name
         )
     if not place.is_free(part):
         raise ValueError(f"{name} already has an adapter in this model; load the model again")
-    if place.parts and not part:
-        b = by_shard(np.split(b, np.cumsum([*place.parts.values()])[:-1]), place.base.shards)
+    if len(place.packing) > 1 and not part:
+        b = by_shard(by_part(b, place.packing, 1), place.base.shards)
     return place.make(
         part,
         len(a),

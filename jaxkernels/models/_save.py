@@ -23,6 +23,7 @@ from jaxkernels.models._formats.source import Source
 from jaxkernels.models._formats.writing import on_host
 from jaxkernels.models._lora import lora_disabled
 from jaxkernels.models._peft import stored_adapters
+from jaxkernels.nnx import ChoiceBias
 
 
 def save(
@@ -57,12 +58,13 @@ def save(
         for parameter in found:
             names = family.stored_names(parameter.path, "transformers")
             rows, own = _dense(parameter, model.dtype)
+            own = own if isinstance(parameter.variable, ChoiceBias) else dtype or own
             parts = by_part(rows, parameter.parts, parameter.shards, parameter.axis)
             parts = parts if len(names) > 1 else [np.concatenate(parts, parameter.axis)]
             for name, part in zip(names, parts, strict=True):
                 if factors := adapters.get(name.removesuffix(".weight")):
                     part = part + factors.scale * factors.b @ factors.a
-                yield from family.to_stored(name, part.astype(dtype or own)).items()
+                yield from family.to_stored(name, part.astype(own)).items()
 
     embedding = model.embedding.get_value()
     settings["dtype"] = np.dtype(dtype or getattr(embedding, "dtype", model.dtype)).name
@@ -85,7 +87,7 @@ def _dense(parameter: Parameter, activations: Any) -> tuple[np.ndarray, Any]:
 def _computation(config: Config) -> Any:
     """What two configs must share to be the same model, but for how they spell RoPE's scaling."""
     blueprint = blueprint_of(config)
-    ropes = {name: rope.rotary_dim for name, rope in blueprint.ropes.items()}
+    ropes = {name: (rope.rotary_dim, rope.interleaved) for name, rope in blueprint.ropes.items()}
     unsaid = dict.fromkeys(("family", "family_settings", "windows", "stop_ids", "max_positions"))
     unsaid |= dict.fromkeys(("rope_scaling", "rope_frequencies"))
     return vars(config) | unsaid, vars(blueprint) | {"ropes": ropes}

@@ -34,11 +34,13 @@ class Attention(nnx.Module):
     For tensor parallelism, `shard_axis` names a mesh axis and `shards` is its size.
 
     `norm_offset` is added to the weights of Q's and K's norms. With `use_sinks`, the layer learns
-    a sink for each head, as `attention` takes them.
+    a sink for each head, as `attention` takes them. With `output_gate`, it also projects a gate
+    for each element of the heads' results, as Qwen3.5 does.
     """
 
     # For a layer that was pickled without these.
     norm_offset = 0.0
+    output_gate = False
     sinks: nnx.Param | None = None
 
     def __init__(
@@ -64,6 +66,7 @@ class Attention(nnx.Module):
         implementation: Implementation = None,
         norm_offset: float = 0.0,
         use_sinks: bool = False,
+        output_gate: bool = False,
         rngs: nnx.Rngs,
     ):
         self.num_heads = num_heads
@@ -74,6 +77,7 @@ class Attention(nnx.Module):
             raise ValueError("Attention: norm_offset is for Q's and K's norms, and needs qk_norm")
         self.epsilon = epsilon
         self.norm_offset = norm_offset
+        self.output_gate = output_gate
         self.scale = scale
         self.window = window
         self.softcap = softcap
@@ -115,7 +119,7 @@ class Attention(nnx.Module):
 
     def packed_rows(self) -> dict[str, tuple[int, ...]]:
         keys = self.num_kv_heads * self.head_dim
-        return {"qkv": (self.num_heads * self.head_dim, keys, keys)}
+        return {"qkv": (self.num_heads * self.head_dim * (1 + self.output_gate), keys, keys)}
 
     def init_cache(self, num_pages: int, page_size: int, dtype: Dtype | None = None) -> None:
         """Give the layer an empty cache, of the activations' type by default."""
@@ -161,6 +165,7 @@ class Attention(nnx.Module):
             window=self.window,
             softcap=self.softcap,
             sinks=None if self.sinks is None else self.sinks.get_value(),
+            output_gate=self.output_gate,
             shards=self.shards,
             segment_ids=segment_ids,
             cache=None if cache is None else cache.get_value(),

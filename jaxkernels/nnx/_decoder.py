@@ -14,9 +14,11 @@ from jaxkernels._core import Checker, Implementation, saturate_indices
 from jaxkernels._flax import as_labels
 from jaxkernels.blocks._stream import Branch, as_stream, branch_off, same_kind
 from jaxkernels.nnx._attention import Attention  # Pickles may name these two in this module.
+from jaxkernels.nnx._delta_net import GatedDeltaNet
 from jaxkernels.nnx._experts import Experts
 from jaxkernels.nnx._feed_forward import FeedForward
 from jaxkernels.nnx._fsdp import gather_in_place, without_gathers
+from jaxkernels.nnx._latent_attention import LatentAttention
 from jaxkernels.nnx._layers import (
     RMSNorm,
     RotaryEmbedding,
@@ -25,7 +27,7 @@ from jaxkernels.nnx._layers import (
     keeps_call,
     promote,
 )
-from jaxkernels.nnx._variables import PagedCache, QuantizedWeight
+from jaxkernels.nnx._variables import ChoiceBias, PagedCache, QuantizedWeight, RecurrentState
 from jaxkernels.ops.swiglu import Activation
 
 Remat = bool | Callable[..., Any]
@@ -42,11 +44,13 @@ class DecoderBlock(nnx.Module):
     the weights of all the block's norms, Q's and K's included.
 
     With `experts`, the second sublayer is `Experts`, and that mapping has its other arguments,
-    such as `num_experts` and `top_k`.
+    such as `num_experts` and `top_k`. In the same way, `latent` makes the first `LatentAttention`
+    with `num_heads` heads, and `delta_net` makes it `GatedDeltaNet`, whose sizes are all its own.
     """
 
     attention_post_norm: RMSNorm | None = None
     feed_forward_post_norm: RMSNorm | None = None
+    is_recurrent = False
     fsdp_axis: str | None = None  # `models.load` sets it
 
     def __init__(
@@ -71,6 +75,8 @@ class DecoderBlock(nnx.Module):
         norm_offset: float = 0.0,
         post_norms: bool = False,
         experts: Mapping[str, Any] | None = None,
+        latent: Mapping[str, Any] | None = None,
+        delta_net: Mapping[str, Any] | None = None,
         rngs: nnx.Rngs,
         **attention_options: Any,
     ):
@@ -93,15 +99,24 @@ class DecoderBlock(nnx.Module):
         if attention_options.get("qk_norm"):
             attention_options["norm_offset"] = norm_offset
         self.attention_norm = norm()
-        self.attention = Attention(
-            features,
-            num_heads,
-            num_kv_heads,
-            head_dim,
-            epsilon=epsilon,
-            **dense,
-            **attention_options,
-        )
+        if latent is None and delta_net is None:
+            heads, dense_options = (num_heads, num_kv_heads, head_dim), dense | attention_options
+            self.attention: Any = Attention(features, *heads, epsilon=epsilon, **dense_options)
+        elif attention_options or num_kv_heads or head_dim or None not in (latent, delta_net):
+            raise ValueError(
+                "DecoderBlock: latent or delta_net holds all of its layer's options, so expected no "
+                "num_kv_heads, head_dim or other option of Attention, and only one of the two"
+            )
+        elif latent is not None:
+            self.attention = LatentAttention(
+                features, num_heads, **{"epsilon": epsilon, **dense, **latent}
+            )
+        else:
+            own = {key: value for key, value in dense.items() if key != "bias_init"}
+            self.attention = GatedDeltaNet(
+                features, **{"epsilon": epsilon, **own, **(delta_net or {})}
+            )
+            self.is_recurrent = True
         self.feed_forward_norm = norm()
         kind: Any = FeedForward if experts is None else Experts
         options = {"use_bias": mlp_bias, "activation": activation, **dense, **(experts or {})}
@@ -117,13 +132,25 @@ class DecoderBlock(nnx.Module):
         *,
         segment_ids: jax.Array | None = None,
         pages: blocks.Pages | None = None,
+        state_slots: jax.Array | None = None,
     ) -> blocks.Hidden:
-        """As `Attention`. Pass a `blocks.Stream` from block to block to fuse every addition."""
+        """As `Attention`. Pass a `blocks.Stream` from block to block to fuse every addition.
+
+        `state_slots` is for a block with `delta_net`, which needs no `rope` or `positions`.
+        """
+        if state_slots is not None and not self.is_recurrent:
+            raise ValueError("DecoderBlock: state_slots is for a block with delta_net")
         given = as_stream(x)
         stream = jax.tree.map(lambda part: promote(part, self.dtype, self.param_dtype), given)
         forward = _on_a_copy if self.fsdp_axis or (self.remat and pages is None) else _forward
         stream = forward(
-            self, stream, rope, saturate_indices(positions), as_labels(segment_ids), pages
+            self,
+            stream,
+            rope,
+            saturate_indices(positions),
+            as_labels(segment_ids),
+            state_slots,
+            pages,
         )
         return same_kind(x, stream)
 
@@ -140,10 +167,15 @@ def _forward(
     rope: RotaryEmbedding,
     positions: jax.Array | None,
     segment_ids: jax.Array | None,
+    state_slots: jax.Array | None,
     pages: blocks.Pages | None,
 ) -> blocks.Stream:
     branch = _branch(stream, block.attention_norm, block.attention_post_norm)
-    stream = _call(block.attention, branch, rope, positions, segment_ids=segment_ids, pages=pages)
+    context = {"segment_ids": segment_ids, "pages": pages}
+    if block.is_recurrent:
+        stream = _call(block.attention, branch, state_slots=state_slots, **context)
+    else:
+        stream = _call(block.attention, branch, rope, positions, **context)
     branch = _branch(stream, block.feed_forward_norm, block.feed_forward_post_norm)
     return _call(block.feed_forward, branch)
 
@@ -154,7 +186,7 @@ def _branch(stream: blocks.Stream, norm: Any, post_norm: Any) -> Branch:
 
 def _call(sublayer: Any, branch: Branch, *args: Any, **options: Any) -> blocks.Stream:
     """Our sublayers take the whole branch. Any other is one opaque projection within it."""
-    if keeps_call(sublayer, Attention, FeedForward, Experts) and (
+    if keeps_call(sublayer, Attention, LatentAttention, GatedDeltaNet, FeedForward, Experts) and (
         sublayer.dtype is None or sublayer.dtype == branch.x.dtype
     ):
         return sublayer(branch, *args, **options)
@@ -183,7 +215,8 @@ def _on_a_copy(
 
     # nnx.remat writes every variable back, which Flax forbids for one that `jax.grad` or `jax.jit`
     # closes over. So it gets copies, and only what a call may change, such as an RNG, is kept.
-    changing = nnx.Not((nnx.Param, QuantizedWeight, *[PagedCache] * (not is_paged)))
+    caches = () if is_paged else (PagedCache, RecurrentState)
+    changing = nnx.Not((nnx.Param, QuantizedWeight, ChoiceBias, *caches))
     if is_paged:
         return forward(block, stream, rope, *context)
     block_copy, rope_copy = nnx.clone((block, rope))

@@ -20,7 +20,9 @@ from jaxkernels.nnx._layers import (
     promote,
     sharded_param,
 )
+from jaxkernels.nnx._variables import ChoiceBias
 from jaxkernels.ops.swiglu import Activation, coefficients
+from jaxkernels.reference.precision import widen
 
 
 class Stack(nnx.Module):
@@ -46,8 +48,11 @@ class RouterLoad(nnx.Variable):
 class Experts(nnx.Module):
     """A router, and `num_experts` feed-forward networks of which each token uses `top_k`.
 
-    `shared_features` adds a `FeedForward` of that width, which every token uses. `routing` holds
-    more options of `route`, such as `score` and `renormalize`. On a mesh, `shard_axis` splits each
+    `shared_features` adds a `FeedForward` of that width, which every token uses; with `shared_gate`,
+    each token scales its result by a sigmoid. `routing` holds more options of `route`, such as `score`
+    and `renormalize`, and `choice_bias` gives the layer a `ChoiceBias` for that option.
+
+    On a mesh, `shard_axis` splits each
     expert's width into `shards`, and `expert_axis` splits the experts.
     """
 
@@ -61,6 +66,8 @@ class Experts(nnx.Module):
         top_k: int,
         *,
         shared_features: int = 0,
+        shared_gate: bool = False,
+        choice_bias: bool = False,
         use_bias: bool = False,
         router_bias: bool = False,
         activation: Activation = "swiglu",
@@ -105,6 +112,11 @@ class Experts(nnx.Module):
         self.router = Linear(features, num_experts, use_bias=router_bias, **common)
         self.gate_up_stack = stack(features, 2 * hidden_features, (shard_axis, None))
         self.down_stack = stack(hidden_features, features, (None, shard_axis))
+        bias = ChoiceBias(jnp.zeros(num_experts, jnp.float32)) if choice_bias else None
+        self.choice_bias: ChoiceBias | None = nnx.data(bias)
+        if shared_gate and not shared_features:
+            raise ValueError("Experts: shared_gate needs shared_features")
+        self.shared_gate: Any = nnx.data(Linear(features, 1, **common) if shared_gate else None)
         self.shared: FeedForward | None = nnx.data(None)
         if check.integer("shared_features", shared_features, minimum=0):
             common.update(
@@ -117,17 +129,13 @@ class Experts(nnx.Module):
 
     def __call__(self, x: jax.Array | Branch) -> Any:
         branch = x if isinstance(x, Branch) else Branch(promote(x, self.dtype, self.param_dtype))
-        normed = branch.x if branch.norm is None else branch.norm(branch.x).astype(branch.x.dtype)
+        normed = branch.normed()
         logits, weights, ids = self._route(normed)
         if self.load is not None:
             self.load.set_value(self._load(logits, ids))
         added = branch.residual if branch.post_norm is None else None
         if self.shared is not None:
-            added = (
-                self.shared(normed)
-                if added is None
-                else self.shared(Branch(normed, residual=added)).total()
-            )
+            added = self._with_shared(self.shared, normed, added)
         (gate_up, gate_up_bias), (down, down_bias) = (
             self.gate_up_stack.values(),
             self.down_stack.values(),
@@ -160,10 +168,18 @@ class Experts(nnx.Module):
         logits, _, ids = self._route(promote(x, self.dtype, self.param_dtype))
         return balance_loss([self._load(logits, ids)])
 
+    def _with_shared(self, shared: Any, x: jax.Array, residual: jax.Array | None) -> jax.Array:
+        if self.shared_gate is None:
+            return shared(x) if residual is None else shared(Branch(x, residual=residual)).total()
+        y = widen(shared(x)) * jax.nn.sigmoid(widen(self.shared_gate(x)))
+        return (y if residual is None else y + residual).astype(x.dtype)
+
     def _route(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         options: dict[str, Any] = {"implementation": self.implementation}
         wide = x.dtype if x.dtype == jnp.float64 else jnp.float32
         logits = blocks.project(x, as_projection(self.router), out_dtype=wide, **options)
+        if self.choice_bias is not None:
+            options["choice_bias"] = self.choice_bias.get_value()
         return logits, *jk.route(logits, self.top_k, **dict(self.routing), **options)
 
     def _load(self, logits: jax.Array, ids: jax.Array) -> jax.Array:

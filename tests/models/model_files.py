@@ -210,6 +210,19 @@ def as_llama_cpp_stacks(weights):
     return {name: np.array(stack) for name, stack in stacks.items()}
 
 
+def stacked_experts(weights):
+    """Qwen's experts as transformers 5 has them in memory."""
+    weights = as_llama_cpp_stacks(weights)
+    for layer in [
+        name.removesuffix("up_proj.weight") for name in weights if ".experts.up_" in name
+    ]:
+        gate, up, down = (
+            weights.pop(f"{layer}{part}_proj.weight") for part in ("gate", "up", "down")
+        )
+        weights |= {layer + "gate_up_proj": np.hstack([gate, up]), layer + "down_proj": down}
+    return weights
+
+
 def gguf_row_order(config, name, rows):
     """Row `i` of the GGUF tensor is row `order[i]` of transformers'."""
     order, size = np.arange(rows), _head_dim(config)

@@ -29,7 +29,7 @@ class Programs:
 
     def copy(self):
         with jax.set_mesh(self.steps.replicas.mesh):
-            return self.steps.copy.trace(self.weights, self.state, self.chunk.copies)
+            return self.steps.copy.trace(self.weights, self.state, self.chunk)
 
     def _trace(self, program, *args, **options):
         with jax.set_mesh(self.steps.replicas.mesh):

@@ -171,6 +171,63 @@ CONFIGS |= {
         ),
     ),
 }
+LATENT = SMALL | dict(
+    hidden_size=32,
+    num_key_value_heads=4,
+    kv_lora_rank=32,
+    qk_rope_head_dim=8,
+    qk_nope_head_dim=32,
+    v_head_dim=16,
+    moe_intermediate_size=32,
+    n_routed_experts=8,
+    num_experts_per_tok=3,
+    first_k_dense_replace=1,
+)
+# The heads of a delta net are three to a key, so that GGUF's order of them is not its own inverse.
+HYBRID = SMALL | dict(
+    hidden_size=32,
+    head_dim=32,
+    layer_types=["linear_attention", "full_attention"],
+    linear_num_key_heads=2,
+    linear_num_value_heads=6,
+    linear_key_head_dim=32,
+    linear_value_head_dim=32,
+)
+CONFIGS |= {
+    "deepseek_v3": transformers.DeepseekV3Config(
+        **LATENT,
+        q_lora_rank=32,
+        n_group=4,
+        topk_group=2,
+        rope_parameters=dict(
+            rope_type="yarn",
+            rope_theta=1e4,
+            factor=4.0,
+            mscale=1.0,
+            mscale_all_dim=1.0,
+            original_max_position_embeddings=64,
+        ),
+    ),
+    "deepseek_v3-direct": transformers.DeepseekV3Config(
+        **LATENT | dict(num_hidden_layers=1, first_k_dense_replace=0, moe_intermediate_size=8),
+        q_lora_rank=None,
+        n_group=1,
+        topk_group=1,
+        n_shared_experts=2,
+        norm_topk_prob=False,
+        rope_interleave=False,
+        attention_bias=True,
+        rms_norm_eps=0.25,
+    ),
+    "qwen3_5": transformers.Qwen3_5TextConfig(**HYBRID, tie_word_embeddings=True),
+    "qwen3_5_moe": transformers.Qwen3_5MoeTextConfig(
+        **{key: value for key, value in HYBRID.items() if key != "intermediate_size"},
+        num_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=32,
+        shared_expert_intermediate_size=64,
+    ),
+}
 # Other settings for the same weights, and how many tokens to give each.
 VARIANTS = [
     ("mistral", {"sliding_window": None}, 20),
@@ -192,6 +249,10 @@ ADAPTERS = {
         alpha_pattern={"layers.1.mlp.down_proj": 1},
     ),
     "phi3": dict(r=2, lora_alpha=1, target_modules="all-linear", use_rslora=True),
+    "deepseek_v3": dict(
+        r=2, target_modules=["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
+    ),
+    "qwen3_5": dict(r=2, target_modules="all-linear"),
 }
 
 # Each replaces the RoPE settings of "llama-biased", in the spelling of transformers 4.
@@ -275,8 +336,13 @@ def record_tiny(name, config):
     model = transformers.AutoModelForCausalLM.from_config(config)
     # The default initialisation leaves norms at 1 and biases at 0, which would hide mistakes.
     for key, weight in model.named_parameters():
-        is_gain = "norm" in key and not name.startswith("gemma")
+        is_gain = "norm" in key and (
+            not name.startswith(("gemma", "qwen3_5")) or "linear_attn" in key
+        )
         weight.normal_(1.0 if is_gain else 0.0, 0.3 if "norm" in key else 0.15)
+    for key, buffer in model.named_buffers():
+        if key.endswith("e_score_correction_bias"):
+            buffer.normal_(0.0, 0.1)
     model.to(torch.bfloat16).save_pretrained(
         folder, max_shard_size="150KB" if name == "llama" else "1GB"
     )
@@ -312,10 +378,11 @@ def record_variants():
 
 
 def record_vision():
-    """The settings and tensor names of vision models, whose text parts are two of the above."""
+    """The settings and tensor names of vision models, whose text parts are some of the above."""
     sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
-    sizes |= dict(image_size=8, patch_size=4)
+    sizes |= dict(image_size=8, patch_size=4, depth=1, num_heads=1, out_hidden_size=32)
     kinds = {"gemma3": transformers.Gemma3Config, "mistral": transformers.Mistral3Config}
+    kinds |= {"qwen3_5": transformers.Qwen3_5Config, "qwen3_5_moe": transformers.Qwen3_5MoeConfig}
     cases = {}
     for name, kind in kinds.items():
         text = load(DATA / name)
@@ -335,7 +402,12 @@ def record_vision():
                 config = json.loads(Path(folder, "config.json").read_text())
                 stored = safetensors.torch.load_file(Path(folder, "model.safetensors"))
             # Each name, with the text model's name for the same tensor if it has one.
-            own = dict(text.named_parameters())
+            own = dict(text.named_parameters()) | {
+                key: tensor.float()
+                for key, tensor in safetensors.torch.load_file(
+                    DATA / name / "model.safetensors"
+                ).items()
+            }
             layouts.append(
                 {
                     key: next((n for n in own if torch.equal(own[n], tensor)), None)

@@ -20,6 +20,7 @@ from tests.models.model_files import (
     read_folder,
     recorded,
     relative_error,
+    stacked_experts,
     tiny,
     write_folder,
     write_gguf,
@@ -30,7 +31,9 @@ from tests.support.fusion import custom_calls, pretend_built
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 MIXTURES = ["qwen3_moe", "granitemoe", "gpt_oss"]
-NAMES = ["llama", "mistral", "phi3", "qwen2", "qwen3", "gemma3", *MIXTURES]
+FUSED = ["llama", "mistral", "phi3", "qwen2", "qwen3", "gemma3", *MIXTURES]
+LATENT_OR_RECURRENT = ["deepseek_v3", "qwen3_5", "qwen3_5_moe"]
+NAMES = [*FUSED, *LATENT_OR_RECURRENT]
 forward = jax.jit(lambda model, tokens: model(tokens))
 
 
@@ -46,7 +49,7 @@ def test_every_family_is_recorded():
     assert {tiny(name).config.family for name in NAMES} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("name", [*NAMES, "llama-biased", "qwen3_moe-mixed"])
+@pytest.mark.parametrize("name", [*NAMES, "llama-biased", "qwen3_moe-mixed", "deepseek_v3-direct"])
 def test_safetensors(name):
     assert_equals_transformers(tiny(name), name)
 
@@ -62,10 +65,10 @@ def test_gguf(name, tmp_path):
     assert relative_error(forward(quantised, tokens), forward(dense, tokens)) < 0.04
 
 
-@pytest.mark.parametrize("name", ["mistral", "phi3", "gemma3"])
+@pytest.mark.parametrize("name", ["mistral", "phi3", "gemma3", "deepseek_v3", "qwen3_5"])
 def test_a_step_gives_the_dense_pass_s_logits(name):
     model, expected = models.load(DATA / name, dtype="float32"), recorded(name)
-    model.init_cache(num_pages=5, page_size=4)
+    model.init_cache(num_pages=5, page_size=4, sequences=1)
     step = nnx.jit(lambda model, *args: model.step(*args))
     table = np.array([[3, 0, 4, 1, 2]])
     for at, token in enumerate(expected["tokens"][0]):
@@ -94,10 +97,11 @@ def test_gemma_3_as_the_hub_spells_it(tmp_path):
 
 
 @pytest.mark.parametrize("layout", [0, 1], ids=["transformers 4", "transformers 5"])
-@pytest.mark.parametrize("name", ["gemma3", "mistral"])
+@pytest.mark.parametrize("name", ["gemma3", "mistral", "qwen3_5", "qwen3_5_moe"])
 def test_the_text_part_of_a_vision_checkpoint(name, layout, tmp_path):
     saved, text = json.loads((DATA / "vision.json").read_text())[name], read_folder(DATA / name)[1]
     for_images = np.zeros(1, np.float32)
+    text |= stacked_experts(text) if "moe" in name else {}
     weights = {key: text.get(own, for_images) for key, own in saved["layouts"][layout].items()}
     model, expected = models.load(write_folder(tmp_path, saved["config"], weights)), recorded(name)
     np.testing.assert_allclose(forward(model, expected["tokens"]), expected["logits"], atol=1e-4)
@@ -120,7 +124,7 @@ def test_gemma_3_s_gradients_match_the_reference():
 
 
 @pytest.mark.parametrize("batch", [1, 8])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", FUSED)
 def test_a_decode_step_is_one_fused_call_on_cuda(name, batch):
     config = dataclasses.replace(tiny(name).config, features=64, hidden_features=128)
     model = models.Decoder(config, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))

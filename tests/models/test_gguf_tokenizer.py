@@ -50,6 +50,7 @@ def test_text_after_a_control_token(tmp_path, name, after):
     [
         ("dbrx", "getHTTP|'s| |123|4|!\n|/x"),
         ("qwen35", "getHTTP|'s| |1|2|3|4|!\n|/x"),
+        ("deepseek-v3", "getHTTP|'s| |123|4|!\n|/x"),
         ("tekken", "get|HTTP|'s| |1|2|3|4|!\n/|x"),
         ("gpt-4o", "get|HTTP's| |123|4|!\n/|x"),
         ("refact", "getHTTP|'s| |1|2|3|4|!|\n|/|x"),

@@ -19,6 +19,7 @@ from tests.models.model_files import (
     read_folder,
     recorded,
     relative_error,
+    stacked_experts,
     tiny,
     write_folder,
     write_gguf,
@@ -151,12 +152,7 @@ def test_experts_in_fp8_or_quantised_on_the_way(tmp_path):
 
 def test_the_layouts_that_transformers_5_has_in_memory(tmp_path):
     config, weights = read_folder(DATA / "qwen3_moe")
-    weights = as_llama_cpp_stacks(weights)
-    for layer in ("model.layers.0.mlp.experts.", "model.layers.1.mlp.experts."):
-        gate, up, down = (
-            weights.pop(f"{layer}{part}_proj.weight") for part in ("gate", "up", "down")
-        )
-        weights |= {layer + "gate_up_proj": np.hstack([gate, up]), layer + "down_proj": down}
+    weights = stacked_experts(weights)
     assert_same_logits(models.load(write_folder(tmp_path / "qwen", config, weights)), "qwen3_moe")
 
     config, weights = read_folder(DATA / "granitemoe")

@@ -99,7 +99,7 @@ def test_samples_get_a_copy_of_the_last_page_of_an_fp8_cache():
 
 
 def test_the_default_cache_stays_within_the_free_memory(monkeypatch):
-    monkeypatch.setattr(sizes, "_pages_that_fit", lambda *_: 2)
+    monkeypatch.setattr(sizes, "_that_fit", lambda *_: 2)
     with pytest.raises(ValueError, match=r"prompt 1 .* 41 tokens, but the free memory allows 32"):
         models.rollout(tiny("qwen3"), [[1], LONG], max_new_tokens=2)
 

@@ -46,7 +46,7 @@ def two_shards():
     return jax.make_mesh((2,), ("model",), devices=jax.devices("cpu")[:2])
 
 
-@pytest.mark.parametrize("name", [*NAMES, "llama-biased"])
+@pytest.mark.parametrize("name", [*NAMES, "llama-biased", "deepseek_v3-direct"])
 def test_a_saved_model_has_the_tensors_and_settings_that_it_came_with(name, tmp_path):
     models.save(models.load(DATA / name), tmp_path / "new" / "folder")
     saved, original = (read_folder(f)[1] for f in (tmp_path / "new" / "folder", DATA / name))
@@ -126,7 +126,7 @@ def test_a_save_that_is_interrupted_at_any_point_changes_nothing(is_new, tmp_pat
     assert models.load(folder).config == tiny("qwen3").config
 
 
-@pytest.mark.parametrize("name", ["qwen3", "phi3"])
+@pytest.mark.parametrize("name", ["qwen3", "phi3", "deepseek_v3", "qwen3_5"])
 @pytest.mark.parametrize("split", [False, True])
 def test_an_adapter_that_peft_wrote_gives_its_logits(name, split):
     folder, mesh = DATA / f"{name}-adapter", two_shards() if split else None
@@ -149,7 +149,11 @@ def test_an_adapter_in_a_models_folder_or_naming_its_model_is_used(tmp_path, mon
         models.save(tiny("qwen3"), folder, overwrite=True)
 
 
-ADAPTED = [("llama", ["qkv", "up_proj", "o_proj"]), ("phi3", ["q_proj", "v_proj", "gate_up"])]
+ADAPTED = [
+    ("llama", ["qkv", "up_proj", "o_proj"]),
+    ("phi3", ["q_proj", "v_proj", "gate_up"]),
+    ("qwen3_5", ["qkv", "in_proj_a", "out"]),
+]
 
 
 @pytest.mark.parametrize(("name", "targets"), ADAPTED)

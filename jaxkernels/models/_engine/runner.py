@@ -38,6 +38,9 @@ class _Runner:
         self.steps, self.weights = steps_for(model)
         self.replicas = self.steps.replicas
         sequences = [sequence for sequence in request.sequences if not sequence.is_done]
+        if self.steps.is_recurrent:  # Another prompt's pages would come without its states.
+            for sequence in sequences:
+                sequence.page_names = []
         edges = [len(sequences) * i // self.replicas.count for i in range(self.replicas.count + 1)]
         self.shares = [sequences[start:end] for start, end in itertools.pairwise(edges)]
         self.sizes = sizes_for(
@@ -109,10 +112,14 @@ class _Runner:
         rows, chunks = zip(*planned, strict=True)
         if not self.copies:
             chunks = tuple(chunk._replace(sources=None, copies=None) for chunk in chunks)
+        if not self.steps.is_recurrent:
+            chunks = tuple(chunk._replace(seats=None) for chunk in chunks)
         chunk = jax.tree.map(lambda *parts: self.replicas.put(np.concatenate(parts)), *chunks)
         call = self._dispatch(self.steps.prefill, list(rows), chunk)
         if self.copies:
-            self.state = self._call(self.steps.copy, self.state, chunk.copies)
+            self.state = self._call(
+                self.steps.copy, self.state, chunk._replace(tokens=None, positions=None, slots=None)
+            )
         return call
 
     def _decode(self, size: int) -> Call:

@@ -55,7 +55,7 @@ class Rows(NamedTuple):
 
 class Chunk(NamedTuple):
     """Tokens to prefill, laid end to end. A row with none of its own draws from the logits of its
-    source, and gets a copy of that row's last page."""
+    source, and gets a copy of that row's last page and of its recurrent states."""
 
     tokens: Any
     positions: Any
@@ -64,6 +64,7 @@ class Chunk(NamedTuple):
     context_lens: Any
     sources: Any
     copies: Any  # [rows, 2]: a page to read and one to write, or −1
+    seats: Any  # of all its rows, whether or not they draw
 
 
 class Scheduler:
@@ -149,7 +150,9 @@ class Scheduler:
                     copies[len(members)] = first.pages[-1], other.pages[-1]
                 members.append(other)
         starts = np.append(0, np.cumsum(counts)).astype(np.int32)
-        chunk = Chunk(tokens, positions, slots, starts, lengths, sources, copies)
+        chunk = Chunk(
+            tokens, positions, slots, starts, lengths, sources, copies, self._seats(members, rows)
+        )
         return self._rows(members, rows, [int(s.cached == s.length) for s in members]), chunk
 
     def grow(self, steps: int) -> None:
@@ -186,9 +189,13 @@ class Scheduler:
             if sequence.stopped and sequence.seat is not None:
                 self._release(sequence)
 
-    def _rows(self, members: list[Sequence], rows: int, draws: list[int]) -> Rows:
+    def _seats(self, members: list[Sequence], rows: int) -> np.ndarray:
         seats = np.full(rows, self._spare_seat, np.int32)
         seats[: len(members)] = np.array([sequence.seat for sequence in members], np.int32)
+        return seats
+
+    def _rows(self, members: list[Sequence], rows: int, draws: list[int]) -> Rows:
+        seats = self._seats(members, rows)
         tables = self._tables[seats]
         for row, (sequence, count) in enumerate(zip(members, draws, strict=True)):
             sequence.drawn += count

@@ -1,6 +1,7 @@
 """The shapes of a request's programs. They are rounded up, so that requests can share programs."""
 
 import dataclasses
+import functools
 import math
 import os
 from typing import Any
@@ -53,12 +54,21 @@ def sizes_for(
     """`shares` has the sequences of each replica."""
     on_cpu, most = steps.replicas.platform == "cpu", max(map(len, shares))
     seats = min(most, _CPU_SEATS if on_cpu else _ACCELERATOR_SEATS)
+    free, bytes_of = (
+        _free_bytes(steps),
+        functools.partial(_cache_bytes, steps, weights, request.cache_dtype),
+    )
+    if steps.is_recurrent:  # Their states may take a third of the memory, with the spare seat's.
+        a_seat = bytes_of(0, 0)
+        seats = min(seats, max(_that_fit(steps, free // 2, a_seat) - 1, 1))
+        free -= (seats + 1) * a_seat
     longest = max((s for share in shares for s in share), key=lambda sequence: sequence.end)
     least = min(_MIN_PAGES, pages_for(max_positions))
     # A large batch of short sequences should not pay for the minimum many times over.
     needed = _bucket(max(*(_pages_needed(share, seats) for share in shares), least * min(seats, 4)))
     if request.cache_tokens is None:
-        pages, bound = _pages_that_fit(steps, weights, request.cache_dtype), "the free memory"
+        a_page = bytes_of(0, 1) - (a_seat if steps.is_recurrent else 0)
+        pages, bound = _that_fit(steps, free, a_page), "the free memory"
     else:
         pages, bound = pages_for(request.cache_tokens), "cache_tokens"
     if pages < pages_for(longest.end - 1):
@@ -101,15 +111,22 @@ def _pages_needed(sequences: list[Sequence], seats: int) -> int:
     return sum(sorted(own)[-seats:]) + sum(sorted(prompts.values())[-seats:])
 
 
-def _pages_that_fit(steps: Steps, weights: list[jax.Array], dtype: Any) -> int:
+def _free_bytes(steps: Steps) -> int:
     devices: Any = steps.replicas.everywhere.addressable_devices
     reports = [device.memory_stats() for device in devices]
     if all(report and "bytes_limit" in report for report in reports):
-        free = min(report["bytes_limit"] - report["bytes_in_use"] for report in reports)
-    else:  # The host's memory, of which other programs may have half.
-        free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (2 * len(devices))
+        return min(report["bytes_limit"] - report["bytes_in_use"] for report in reports)
+    # The host's memory, of which other programs may have half.
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (2 * len(devices))
+
+
+def _cache_bytes(steps: Steps, weights: list[jax.Array], dtype: Any, seats: int, pages: int) -> int:
+    """On one device. There is always a spare seat."""
     with jax.set_mesh(steps.replicas.mesh):
-        caches = steps.start.eval_shape(weights, 0, 1, dtype).caches
-    a_page = sum(math.prod(c.sharding.shard_shape(c.shape)) * c.dtype.itemsize for c in caches)
-    # Rounding down leaves at least a quarter for the programs' temporaries.
-    return steps.replicas.least(_bucket(free // max(a_page, 1) + 1) // 2)
+        caches = steps.start.eval_shape(weights, seats, pages, dtype).caches
+    return sum(math.prod(c.sharding.shard_shape(c.shape)) * c.dtype.itemsize for c in caches)
+
+
+def _that_fit(steps: Steps, free: int, each: int) -> int:
+    """Rounding down leaves at least a quarter for the programs' temporaries."""
+    return steps.replicas.least(_bucket(max(free, 0) // max(each, 1) + 1) // 2)

@@ -16,8 +16,8 @@ from jaxkernels.models._engine.pages import PAGE_SIZE
 from jaxkernels.models._engine.replicas import Replicas, per_leaf, replicas_of
 from jaxkernels.models._engine.request import Sampling
 from jaxkernels.models._engine.scheduler import NO_TOKEN, Chunk
-from jaxkernels.nnx import PagedCache
-from jaxkernels.nnx._variables import copy_pages
+from jaxkernels.nnx import PagedCache, RecurrentState
+from jaxkernels.nnx._variables import copy_pages, copy_states
 from jaxkernels.ops.logprobs import logprobs_of
 from jaxkernels.ops.sample import sample_by_bits
 
@@ -57,7 +57,10 @@ class Steps:
         self.warmed_up: set[Any] = set()  # the sizes for which `rollout` has compiled everything
         blanks = [np.zeros(())] * tree.num_leaves
         caches = jax.eval_shape(lambda: nnx.state(self._model(blanks), nnx.Cache))
-        self.can_copy_pages = all(per_leaf(caches, lambda v: isinstance(v, PagedCache)))
+        self.can_copy_pages = all(
+            per_leaf(caches, lambda v: isinstance(v, PagedCache | RecurrentState))
+        )
+        self.is_recurrent = any(per_leaf(caches, lambda v: isinstance(v, RecurrentState)))
         specs = per_leaf(caches, lambda variable: variable.get_metadata().get("out_sharding"))
         shardings = [replicas.sharding(spec or ()) for spec in specs]
         # Fixed, so that a program's results are exactly what it was compiled to take.
@@ -75,15 +78,20 @@ class Steps:
         # Apart from `prefill`, where XLA would copy whole caches to keep this after their reads.
         self.copy = jax.jit(replicas.on_each(self._copy), donate_argnums=1, out_shardings=state)
 
-    def _model(self, weights: list[Any], pages: int = 0, dtype: Any = None) -> Decoder:
+    def _model(
+        self, weights: list[Any], pages: int = 0, dtype: Any = None, seats: int = 0
+    ) -> Decoder:
         """The model, each of whose sublayers has made its own empty state."""
         model = nnx.merge(self._graph, self._tree.unflatten(weights))
+        has_states = any(hasattr(module, "init_states") for _, module in nnx.iter_modules(model))
         with nnx.use_eager_sharding(False):
-            model.init_cache(pages, PAGE_SIZE, dtype)
+            model.init_cache(pages, PAGE_SIZE, dtype, **{"sequences": seats} if has_states else {})
         return model
 
     def _start(self, weights: list[jax.Array], seats: int, pages: int, dtype: Any) -> State:
-        caches = jax.tree.leaves(nnx.state(self._model(weights, pages, dtype), nnx.Cache))
+        caches = jax.tree.leaves(
+            nnx.state(self._model(weights, pages, dtype, seats + 1), nnx.Cache)
+        )
         nobody = jnp.full(seats + 1, NO_TOKEN, jnp.int32)
         state = State(caches, nobody, jnp.zeros_like(nobody))
         return jax.tree.map(lambda leaf: jnp.concatenate([leaf] * self.replicas.count), state)
@@ -94,6 +102,10 @@ class Steps:
             model, jax.tree.unflatten(jax.tree.structure(nnx.state(model, nnx.Cache)), caches)
         )
         return model
+
+    def _states_at(self, seats: jax.Array) -> dict[str, jax.Array]:
+        """No option for other models, whose `step` a subclass may have replaced."""
+        return {"state_slots": seats} if self.is_recurrent else {}
 
     def _prefill(
         self,
@@ -109,7 +121,8 @@ class Steps:
         pages = blocks.Pages(
             chunk.slots, batch.block_tables, chunk.context_lens, chunk.query_starts
         )
-        logits, positions = model.step(chunk.tokens, chunk.positions, pages), chunk.context_lens
+        logits = model.step(chunk.tokens, chunk.positions, pages, **self._states_at(chunk.seats))
+        positions = chunk.context_lens
         if chunk.sources is not None:
             logits, positions = logits[chunk.sources], positions[chunk.sources]
         drawn = self._choose(model, logits, _random_bits(batch, positions), batch, scores)
@@ -117,11 +130,13 @@ class Steps:
         own = State(caches, _unless_ended(batch, drawn.ids, positions), positions)
         return _seated(state, batch, own), jax.tree.map(lambda values: values[None], drawn)
 
-    def _copy(self, weights: list[jax.Array], state: State, pairs: jax.Array) -> State:
+    def _copy(self, weights: list[jax.Array], state: State, chunk: Chunk) -> State:
         model = self._restored(weights, state.caches)
         for _, node in nnx.iter_graph(model):
             if isinstance(node, PagedCache):
-                copy_pages(node, pairs, model.dtype, model.implementation)
+                copy_pages(node, chunk.copies, model.dtype, model.implementation)
+            elif isinstance(node, RecurrentState):
+                copy_states(node, chunk.seats[chunk.sources], chunk.seats)
         return state._replace(caches=jax.tree.leaves(nnx.state(model, nnx.Cache)))
 
     def _decode(
@@ -162,7 +177,7 @@ class Steps:
 
         @jk.fuse
         def draw() -> Drawn:
-            logits = model.step(tokens, state.positions, pages)
+            logits = model.step(tokens, state.positions, pages, **self._states_at(batch.seats))
             return self._choose(model, logits, bits, batch, scores)
 
         drawn = draw()

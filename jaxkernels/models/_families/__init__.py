@@ -3,6 +3,7 @@
 from jaxkernels._core import Checker
 from jaxkernels.models._config import Config
 from jaxkernels.models._families import (
+    deepseek_v3,
     gemma3,
     gpt_oss,
     granitemoe,
@@ -11,13 +12,18 @@ from jaxkernels.models._families import (
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
+    qwen3_5_moe,
     qwen3_moe,
 )
 from jaxkernels.models._families.family import Blueprint, Family
 
 FAMILIES: dict[str, Family] = {
     file.FAMILY.name: file.FAMILY
-    for file in (llama, mistral, phi3, qwen2, qwen3, gemma3, qwen3_moe, granitemoe, gpt_oss)
+    for file in (
+        *(llama, mistral, phi3, qwen2, qwen3, gemma3, qwen3_moe, granitemoe, gpt_oss),
+        *(deepseek_v3, qwen3_5, qwen3_5_moe),
+    )
 }
 
 

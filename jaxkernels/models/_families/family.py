@@ -13,6 +13,7 @@ from jaxkernels.models._formats.tensor import Tensor
 from jaxkernels.ops.swiglu import Activation
 
 Format = Literal["transformers", "gguf"]
+Items = tuple[tuple[str, Any], ...]
 
 
 class Rope(NamedTuple):
@@ -22,6 +23,7 @@ class Rope(NamedTuple):
     base: float
     scaling: tuple[tuple[str, Any], ...] = ()
     frequencies: tuple[float, ...] | None = None
+    interleaved: bool = False  # as in `rope`
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,7 +39,11 @@ class Layer:
     post_norms: bool = False
     use_sinks: bool = False
     hidden_features: int | None = None  # if it is not the `Config`'s
-    experts: tuple[tuple[str, Any], ...] | None = None  # the items of `DecoderBlock`'s
+    output_gate: bool = False
+    # The items of `DecoderBlock`'s mappings.
+    experts: Items | None = None
+    latent: Items | None = None
+    delta_net: Items | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,6 +80,7 @@ class Family:
     tensors: Mapping[str, Stored]
     own_settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # and their defaults
     wrapper: str | None = None  # the `model_type` of vision checkpoints, with a `text_config`
+    wrapper_ties: bool = True  # their default for `tie_word_embeddings`
     # Puts a transformers checkpoint's tensors into the forms and names of `tensors`, in place.
     arrange: Callable[[dict[str, Tensor], object], None] = lambda tensors, origin: None
     # For `save`: the inverse of `from_transformers`, and the file's form of each tensor.

@@ -5,7 +5,9 @@ from typing import Any
 from jaxkernels.models._config import MAX_EXPERTS, Config
 from jaxkernels.models._families import llama
 from jaxkernels.models._families.family import Stored
+from jaxkernels.models._formats import stacks
 from jaxkernels.models._formats.settings import Settings
+from jaxkernels.models._formats.tensor import Tensor
 
 
 def tensors(router: str, gate_up: str, down: str) -> dict[str, Stored]:
@@ -15,6 +17,21 @@ def tensors(router: str, gate_up: str, down: str) -> dict[str, Stored]:
         "layers.*.feed_forward.gate_up_stack": Stored(gate_up, "ffn_gate_exps ffn_up_exps"),
         "layers.*.feed_forward.down_stack": Stored(down, "ffn_down_exps"),
     }
+
+
+def shared_tensors(module: str) -> dict[str, Stored]:
+    """Those of a shared expert, which has this name in transformers."""
+    gate_up = Stored(f"{module}.gate_proj {module}.up_proj", "ffn_gate_shexp ffn_up_shexp")
+    return {
+        "layers.*.feed_forward.shared.gate_up": gate_up,
+        "layers.*.feed_forward.shared.down": Stored(f"{module}.down_proj", "ffn_down_shexp"),
+    }
+
+
+def split_gguf_gate_up(tensors: dict[str, Tensor]) -> None:
+    stacks.split_rows(
+        tensors, "ffn_gate_up_exps.weight", ("ffn_gate_exps.weight", "ffn_up_exps.weight")
+    )
 
 
 def _counts(settings: Settings, experts_key: str, chosen_key: str) -> dict[str, Any]:

@@ -1,10 +1,7 @@
 """Qwen3 with experts in all of its layers, or in some."""
 
 import dataclasses
-from operator import itemgetter
 from typing import Any
-
-import numpy as np
 
 from jaxkernels.models._config import MAX_WIDTH, Config
 from jaxkernels.models._families import llama, mixture, qwen3
@@ -77,15 +74,13 @@ def arrange(tensors: dict[str, Tensor], origin: object) -> None:
     for name in list(tensors):
         if name.endswith(".experts.down_proj"):
             tensors[f"{name}.weight"] = tensors.pop(name)
-        elif name.endswith(".experts.gate_up_proj") and len(tensors[name].shape) == 3:
-            experts, rows, width = (both := tensors.pop(name)).shape
-            for part, own in ("gate", np.s_[:, : rows // 2]), ("up", np.s_[:, rows // 2 :]):
-                half = stacks.changed(both, (experts, rows // 2, width), itemgetter(own))
-                tensors[name.replace("gate_up_proj", f"{part}_proj.weight")] = half
+    halves = "experts.gate_proj.weight", "experts.up_proj.weight"
+    stacks.split_rows(tensors, "experts.gate_up_proj", halves)
 
 
 def from_gguf(settings: Settings, tensors: dict[str, Tensor]) -> Config:
     """llama.cpp takes only models with experts in every layer, and weights that sum to 1."""
+    mixture.split_gguf_gate_up(tensors)
     return dataclasses.replace(
         qwen3.from_gguf(settings, tensors),
         hidden_features=settings.positive("expert_feed_forward_length", int, limit=MAX_WIDTH),

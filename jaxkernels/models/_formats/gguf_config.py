@@ -1,5 +1,6 @@
 """The GGUF keys that most architectures share, each under the architecture's name."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,21 @@ def read_config(settings: Settings, tensors: dict[str, Tensor], own_rope: bool =
         rope_scaling=tuple(sorted(scaling.items())),
         rope_frequencies=frequencies,
     )
+
+
+def without_guessing_layers(
+    settings: Settings, tensors: dict[str, Tensor], config: Config
+) -> Config:
+    """A file's last layers may be for guessing further tokens. Their tensors are removed."""
+    if not settings.get("nextn_predict_layers", int, 0):
+        return config
+    count = config.num_layers - settings.positive(
+        "nextn_predict_layers", int, limit=config.num_layers - 1
+    )
+    starts = tuple(f"blk.{layer}." for layer in range(count, config.num_layers))
+    for name in [name for name in tensors if name.startswith(starts)]:
+        del tensors[name]
+    return dataclasses.replace(config, num_layers=count)
 
 
 def read_windows(

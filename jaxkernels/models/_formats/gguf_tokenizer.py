@@ -51,6 +51,12 @@ _PRE_TOKENIZERS = {
     **dict.fromkeys(_QWEN, _words(r"\p{N}")),
     "qwen35": _words(r"\p{N}", r"\p{L}\p{M}"),
     **dict.fromkeys(_TEKKEN, _cased_words(r"\p{N}")),
+    "deepseek-v3": _splits(
+        r"\p{N}{1,3}",
+        r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+",
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+        + _BLANKS,
+    ),
     "gpt-4o": _cased_words(r"\p{N}{1,3}", f"{_SUFFIX}?"),
 }
 

@@ -1,6 +1,7 @@
 """Experts as files store them, presented as stacks: one tensor of `[E, out, in]` a projection."""
 
 import functools
+import operator
 import re
 from collections.abc import Callable
 
@@ -55,6 +56,33 @@ def changed(
     tensor: Tensor, shape: tuple[int, ...], change: Callable[[np.ndarray], np.ndarray]
 ) -> Tensor:
     return tensor._replace(shape=shape, read=lambda: change(tensor.read()))
+
+
+def split_rows(
+    tensors: Tensors, ending: str, parts: tuple[str, str], rows: int | None = None
+) -> None:
+    """Each matrix or stack with that ending becomes two, with the endings `parts`. The first has
+    `rows`, or else half."""
+    for name in [
+        name for name in tensors if name.endswith(f".{ending}") and len(tensors[name].shape) > 1
+    ]:
+        *experts, count, width = (whole := tensors.pop(name)).shape
+        cut = count // 2 if rows is None else min(rows, count)
+        for part, (start, end) in zip(parts, ((0, cut), (cut, count)), strict=True):
+            own = operator.itemgetter(np.s_[..., start:end, :])
+            tensors[name.removesuffix(ending) + part] = changed(
+                whole, (*experts, end - start, width), own
+            )
+
+
+def dequantized(tensor: Tensor) -> Tensor:
+    """Of a GGUF file."""
+    import gguf  # slow to import
+
+    if not tensor.qtype:
+        return tensor
+    kind = gguf.GGMLQuantizationType[tensor.qtype]
+    return Tensor(tensor.name, tensor.shape, lambda: gguf.quants.dequantize(tensor.read(), kind))
 
 
 def from_mxfp4(blocks: Tensor, scales: Tensor | None, origin: object) -> Tensor:

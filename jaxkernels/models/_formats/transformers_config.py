@@ -205,14 +205,14 @@ def write_windows(config: Config, by_layer: bool = True) -> dict[str, Any]:
     return {"sliding_window": next(filter(None, windows), None), **listed}
 
 
-def text_section(settings: Settings, model_type: str) -> Settings:
+def text_section(settings: Settings, model_type: str, ties: bool) -> Settings:
     """The language model's part of a vision model's settings."""
     refuse_own_code(settings)
     for key in set(_QUANTIZATION).intersection(settings.unread()):
         settings.only(key)
     text = settings.section("text_config")
     text.only("model_type", model_type)
-    text.values["tie_word_embeddings"] = settings.get("tie_word_embeddings", bool, True)
+    text.values["tie_word_embeddings"] = settings.get("tie_word_embeddings", bool, ties)
     if ends := settings.ids("eos_token_id"):
         text.values["eos_token_id"] = list(ends)
     return text
