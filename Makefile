@@ -39,7 +39,7 @@ test: $(VENV)/built
 
 # The two halves of the suite: the tests that need no Flax, and those that do.
 flax_tests = tests/models tests/project/test_bench.py tests/project/test_package.py
-flax_cases = in_an_nnx_layer or adding-a-model.md or attention.md or experts.md or flax.md
+flax_cases = in_an_nnx_layer or adding-a-model.md or attention.md or experts.md or flax.md or recurrent.md
 test-core: $(VENV)/built
 	$(pytest) $(addprefix --ignore ,$(flax_tests)) -k 'not ($(flax_cases))'
 

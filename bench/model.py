@@ -24,7 +24,17 @@ from flax import nnx
 
 import jaxkernels as jk
 from bench import plain_decoder, timing
-from bench.harness import Peers, Result, SelfTimedRow, Target, faster_than, micros, on_h100, size_of
+from bench.harness import (
+    Peers,
+    Result,
+    SelfTimedRow,
+    Target,
+    faster_than,
+    micros,
+    of_copy,
+    on_h100,
+    size_of,
+)
 from jaxkernels import models
 from jaxkernels.nnx import Experts, Linear, QuantizedWeight
 from jaxkernels.nnx._experts import Stack
@@ -57,6 +67,15 @@ QWEN3_30B = dataclasses.replace(
     num_layers=48,
     num_kv_heads=4,
     family="qwen3_moe",
+)
+QWEN3_5_9B = dataclasses.replace(
+    QWEN3_8B,
+    vocab_size=248320,
+    num_layers=32,
+    num_heads=16,
+    num_kv_heads=4,
+    head_dim=256,
+    family="qwen3_5_text",
 )
 GRANITE_1B = models.Config(
     vocab_size=49155,
@@ -331,7 +350,17 @@ def bytes_read(model: models.Decoder, tokens_in_cache: int, tokens: int = 1) -> 
     """What one step of so many `tokens` must read, if they are routed evenly."""
     config, unread = model.config, 0.0
     head = model.embedding if model.head is None else model.head
-    cache = 2 * 2 * config.num_layers * config.num_kv_heads * config.head_dim * tokens_in_cache
+    nets = [layer.attention for layer in model.layers if layer.is_recurrent]
+    cache = (
+        2
+        * 2
+        * (config.num_layers - len(nets))
+        * config.num_kv_heads
+        * config.head_dim
+        * tokens_in_cache
+    )
+    # States are read and written.
+    cache += sum(2 * 4 * net.value_heads * net.key_dim * net.value_dim for net in nets) * tokens
     if layer := experts_of(model):
         share = (1 - layer.top_k / layer.num_experts) ** tokens
         unread = share * config.num_layers * size_of(layer.gate_up_stack, layer.down_stack)
@@ -356,7 +385,7 @@ def prepare(
     with ThreadPoolExecutor() as threads:
         start = functools.partial(threads.submit, blank=blank, prompts=prompts, phase=phase)
         # A large batch's logits and cache would not fit beside ours.
-        is_plain = not experts_of(blank) and batch <= 32
+        is_plain = config.family == "llama" and batch <= 32
         compiling = peers.each(start, {f"XLA {plain_dtype()}": PlainJax} if is_plain else {})
         Ours(blank, prompts).first_ids(phase, 2)
         compiled = peers.each(Future.result, compiling)
@@ -391,7 +420,7 @@ def prepare(
 def _row(model: str, config: models.Config, *case: Any, target: Target | None) -> SelfTimedRow:
     qtype, phase, batch, context = case
     name = f"{model} {qtype} {phase} {batch}×{context}"
-    gigabytes = 30 + batch // 2 if config in (QWEN3_8B, QWEN3_30B) else 10
+    gigabytes = 30 + batch // 2 if config in (QWEN3_8B, QWEN3_30B, QWEN3_5_9B) else 10
     return SelfTimedRow(name, functools.partial(prepare, name, config, *case), target, gigabytes)
 
 
@@ -406,6 +435,7 @@ def rows() -> Iterator[SelfTimedRow]:
             ("Qwen3-8B", QWEN3_8B, "Q4_K", 1, 1024, on_h100(2000)),
             ("Qwen3-8B", QWEN3_8B, "Q4_K", 4, 1024, on_h100(2500)),
             ("Qwen3-8B", QWEN3_8B, "Q4_K", 64, 1024, on_h100(7000)),
+            ("Qwen3.5-9B", QWEN3_5_9B, "bf16", 1, 1024, of_copy(1 / 1.2)),
         ):
             yield _row(model, config, qtype, "decode", batch, context, target=target)
         for phase, batch, context, rate in (

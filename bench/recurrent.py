@@ -25,7 +25,7 @@ def tokens(*shape: int) -> list[jax.Array]:
 
 
 def solve(lower: jax.Array, sides: jax.Array) -> jax.Array:
-    """`(1 + L)⁻¹ sides`. On a CPU, two batches of LAPACK's solves can wait for each other forever."""
+    """`(1 + L)⁻¹ sides`. On a CPU, two batches of LAPACK's solves can deadlock."""
     if on_gpu():
         return jax.scipy.linalg.solve_triangular(lower, sides, lower=True, unit_diagonal=True)
     inverse = jnp.eye(CHUNK).reshape((1,) * (lower.ndim - 2) + (CHUNK, CHUNK)) - lower

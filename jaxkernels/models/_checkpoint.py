@@ -166,10 +166,10 @@ def _open_gguf(source: Source, max_positions: int | None) -> Checkpoint:
     stop_ids = gguf_tokenizer.end_tokens(settings)
     config = dataclasses.replace(config, family=family.name, stop_ids=stop_ids)
 
-    def restored(tensor: Tensor) -> np.ndarray:
-        return family.restore_gguf(tensor.name, tensor.read(), config)
+    def restored(name: str, tensor: Tensor) -> np.ndarray:
+        return family.restore_gguf(name, tensor.read(), config)
 
-    tensors = {n: t._replace(read=functools.partial(restored, t)) for n, t in tensors.items()}
+    tensors = {n: t._replace(read=functools.partial(restored, n, t)) for n, t in tensors.items()}
     return Checkpoint(config, "gguf", tensors, settings.origin, settings.warnings)
 
 

@@ -104,8 +104,8 @@ class DecoderBlock(nnx.Module):
             self.attention: Any = Attention(features, *heads, epsilon=epsilon, **dense_options)
         elif attention_options or num_kv_heads or head_dim or None not in (latent, delta_net):
             raise ValueError(
-                "DecoderBlock: latent or delta_net holds all of its layer's options, so expected no "
-                "num_kv_heads, head_dim or other option of Attention, and only one of the two"
+                "DecoderBlock: latent or delta_net holds all of its layer's options, so expected "
+                "only one of the two, and no num_kv_heads, head_dim or other option of Attention"
             )
         elif latent is not None:
             self.attention = LatentAttention(

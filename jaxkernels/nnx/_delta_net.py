@@ -80,7 +80,7 @@ class GatedDeltaNet(nnx.Module):
         self.implementation = implementation
 
         common: dict[str, Any] = dict(param_dtype=param_dtype, rngs=rngs)
-        linear = functools.partial(
+        linear: Any = functools.partial(
             Linear, dtype=dtype, kernel_init=kernel_init, implementation=implementation, **common
         )
         inward = functools.partial(linear, features, sharding=(None, shard_axis))

@@ -48,12 +48,13 @@ class RouterLoad(nnx.Variable):
 class Experts(nnx.Module):
     """A router, and `num_experts` feed-forward networks of which each token uses `top_k`.
 
-    `shared_features` adds a `FeedForward` of that width, which every token uses; with `shared_gate`,
-    each token scales its result by a sigmoid. `routing` holds more options of `route`, such as `score`
-    and `renormalize`, and `choice_bias` gives the layer a `ChoiceBias` for that option.
+    `shared_features` adds a `FeedForward` of that width, which every token uses; with
+    `shared_gate`, each token scales its result by a sigmoid. `routing` holds more options of
+    `route`, such as `score` and `renormalize`. `choice_bias` gives the layer a `ChoiceBias` for
+    that option of `route`.
 
-    On a mesh, `shard_axis` splits each
-    expert's width into `shards`, and `expert_axis` splits the experts.
+    On a mesh, `shard_axis` splits each expert's width into `shards`, and `expert_axis` splits the
+    experts.
     """
 
     load: RouterLoad | None = None  # A layer that is given one fills it in when it is called.

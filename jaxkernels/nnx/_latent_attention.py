@@ -77,7 +77,9 @@ class LatentAttention(nnx.Module):
         common: dict[str, Any] = dict(
             dtype=dtype, param_dtype=param_dtype, implementation=implementation, rngs=rngs
         )
-        linear = functools.partial(Linear, kernel_init=kernel_init, bias_init=bias_init, **common)
+        linear: Any = functools.partial(
+            Linear, kernel_init=kernel_init, bias_init=bias_init, **common
+        )
         to_heads = functools.partial(linear, sharding=(None, shard_axis))
         queries = num_heads * (plain_dim + rotary_dim)
         self.q_direct: Any = nnx.data(to_heads(features, queries) if q_rank is None else None)
@@ -121,14 +123,15 @@ class LatentAttention(nnx.Module):
         table, segment_ids = rope.table.get_value(), as_labels(segment_ids)
         if table.shape[-1] != self.rotary_dim:
             raise ValueError(
-                f"LatentAttention: rope turns {table.shape[-1]} elements, but rotary_dim is {self.rotary_dim}"
+                f"LatentAttention: rope turns {table.shape[-1]} elements, but rotary_dim is "
+                f"{self.rotary_dim}"
             )
         x, tokens = branch.normed(), branch.x.shape[:-1]
         if positions is None:
             positions = default_positions(tokens[-1], segment_ids, table)
 
         def rotated(heads: jax.Array) -> jax.Array:
-            options = dict(rope.options, rotary_last=True, implementation=self.implementation)
+            options: Any = dict(rope.options, rotary_last=True, implementation=self.implementation)
             return jk.rope(heads, None, positions, table, **options)[0]
 
         if self.q_direct is None:
