@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxkernels._core import CONSTANTS, Backward, Checker, Implementation, Op, Shaped, like, public
 from jaxkernels.reference import rms_norm as reference
-from jaxkernels.reference.precision import gradients, widen
+from jaxkernels.reference.precision import gradients, wide_dtype, widen
 
 _ROWS = "... _"
 
@@ -20,7 +20,7 @@ def weight_grad_shape(weight: Shaped | None, wanted: bool) -> Shaped | None:
     """Gradients of weights stay in float32 until they have been summed over devices."""
     if weight is None or not wanted:
         return None
-    return like(weight, dtype=jnp.promote_types(weight.dtype, jnp.float32))
+    return like(weight, dtype=wide_dtype(weight.dtype))
 
 
 def _backward_shapes(y_grad: Shaped, weight: Any, gate: Any, wrt: tuple[str, ...], **_: Any) -> Any:

@@ -5,6 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+
+def wide_dtype(dtype: DTypeLike) -> np.dtype:
+    """The type of sums. Unlike `promote_types`, it also works where promotion is strict."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
 def widen(x: jax.Array) -> jax.Array:

@@ -19,11 +19,12 @@ from tests.support import SEEDS, odd_shapes
 # Buffers with an axis that nothing else in the call determines, or that may have room to spare.
 ELASTIC = (
     r".* (table|block_tables|(extra_)?(cache|indices)|scratch|partials|logits|mask|states)|argmax x"
+    "|causal_conv1d weight"
 )
 # Those whose type may not matter. `after` is there only so that XLA puts the call after it.
 UNTYPED = r".* (after|scratch)"
 # Options that reach a handler as the types of its results, or as which buffers there are.
-IN_THE_BUFFERS = {"dtype", "wrt", "split_rows"}
+IN_THE_BUFFERS = {"dtype", "wrt", "split_rows", "return_state"}
 WILD_OPTIONS = {
     np.int64: [-(2**63), -1, 0, 1, 2**30 - 1, 2**32 + 1, 2**63 - 1],
     np.float32: [np.nan, 0, -np.inf],

@@ -127,3 +127,15 @@ X = np.ones((2, 8), "float32")
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@every_dtype
+@pytest.mark.parametrize("shape", [(3, 2, 37), (70, 128), (2, 4100)])
+def test_a_gate_and_its_gradient(shape, dtype, rng):
+    x, gate, y_grad = (normal(rng, shape, dtype) for _ in range(3))
+    weight = normal(rng, shape[-1:])
+    y, pull_back = jax.vjp(lambda gate: jk.rms_norm(x, weight, gate=gate), gate)
+    normed, sigmoid = oracle.rms_norm(x, weight, 1e-6, 0.0), 1 / (1 + np.exp(-f64(gate)))
+    assert_rows_close(y, normed * f64(gate) * sigmoid, dtype)
+    slope = sigmoid * (1 + f64(gate) * (1 - sigmoid))
+    assert_rows_close(pull_back(y_grad)[0], f64(y_grad) * normed * slope, dtype)

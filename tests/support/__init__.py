@@ -36,7 +36,7 @@ def spoil(rng, tree):
         with np.errstate(all="ignore"):
             wild = np.asarray(wild).astype(leaf.dtype)
         draws = rng.random(leaf.shape)
-        return np.where(draws <= max(0.1, np.min(draws)), wild, leaf)
+        return np.where(draws <= max(0.1, np.min(draws, initial=1)), wild, leaf)
 
     leaves, structure = jax.tree.flatten(tree)
     draws = rng.random(len(leaves))

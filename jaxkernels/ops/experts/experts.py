@@ -13,6 +13,7 @@ from jaxkernels.arrays.quantized_tensor import QuantizedTensor, planes_of
 from jaxkernels.ops.experts.layer import EXPERTS
 from jaxkernels.ops.linear.weights import Weight, int8, may_be_split
 from jaxkernels.ops.swiglu import Activation, coefficients
+from jaxkernels.reference.precision import wide_dtype
 
 
 def _stack(
@@ -91,7 +92,7 @@ def experts(
     splits_experts = any(may_be_split(array, 0) for array in arrays)
     may_sum = splits_experts or shards > 1
     # Partial sums cross devices unrounded.
-    summed = jnp.promote_types(x.dtype, jnp.float32) if may_sum else x.dtype
+    summed = wide_dtype(x.dtype) if may_sum else x.dtype
     y, _ = EXPERTS(
         x=x,
         ids=ids,

@@ -18,7 +18,7 @@ from jaxkernels.ops.linear.product import product_dtype
 from jaxkernels.ops.linear.weights import as_dense, weight_shape
 from jaxkernels.reference.experts import experts as reference
 from jaxkernels.reference.linear.linear import matmul
-from jaxkernels.reference.precision import gradients, widen
+from jaxkernels.reference.precision import gradients, wide_dtype, widen
 from jaxkernels.reference.swiglu import swiglu
 
 Arguments = dict[str, Any]
@@ -140,7 +140,7 @@ def _lower(backend: str, **arguments: Any) -> tuple[jax.Array, jax.Array | None]
 
 
 def _backward_reference(y_grad: jax.Array, wrt: tuple[str, ...], **arguments: Any) -> Any:
-    wide = jnp.promote_types(arguments["x"].dtype, jnp.float32)
+    wide = wide_dtype(arguments["x"].dtype)
     arguments.update(x=arguments["x"].astype(wide), dtype=wide.name)
     primals = {name: arguments[name] for name in wrt}
     return gradients(lambda primals: _reference(**arguments | primals)[0], y_grad, primals)[0]

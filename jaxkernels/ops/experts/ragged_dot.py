@@ -13,7 +13,7 @@ from jaxkernels.arrays.block_formats import Planes
 from jaxkernels.ops.experts.grouped import Groups
 from jaxkernels.ops.linear.weights import may_be_split
 from jaxkernels.reference.experts import experts as reference
-from jaxkernels.reference.precision import gradients
+from jaxkernels.reference.precision import gradients, wide_dtype
 
 
 def _shapes(lhs: Shaped, rhs: Shaped, dtype: str, **_: Any) -> Any:
@@ -54,7 +54,7 @@ def _gradients(
     **_: Any,
 ) -> tuple[jax.Array | None, ...]:
     if backend is None or 0 in lhs.shape + rhs.shape:
-        wide = jnp.promote_types(lhs.dtype, jnp.float32).name
+        wide = wide_dtype(lhs.dtype).name
         multiply = partial(reference.ragged_dot, group_sizes=group_sizes, dtype=wide)
         lhs_grad, rhs_grad = gradients(multiply, y_grad, lhs, rhs)
     else:
@@ -124,7 +124,7 @@ def ragged_dot(
     dtype = check.float_dtype("preferred_element_type", wanted)
     # Partial sums cross devices unrounded.
     is_split = may_be_split(lhs, -1) or may_be_split(rhs, 1)
-    summed = jnp.promote_types(dtype, jnp.float32) if is_split else dtype
+    summed = wide_dtype(dtype) if is_split else dtype
     y = _RAGGED_DOT(
         lhs=lhs, rhs=rhs, group_sizes=sizes, dtype=summed.name, implementation=implementation
     )

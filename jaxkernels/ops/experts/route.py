@@ -8,14 +8,14 @@ from jax.typing import ArrayLike
 
 from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, like, public
 from jaxkernels.reference.experts import route as reference
-from jaxkernels.reference.precision import gradients
+from jaxkernels.reference.precision import gradients, wide_dtype
 
 _MAX_EXPERTS = 4096
 
 
 def _shapes(logits: Shaped, top_k: int, **_: Any) -> Any:
     ids = like(logits, shape=(*logits.shape[:-1], top_k), dtype=jnp.int32)
-    return {"weights": like(ids, dtype=jnp.promote_types(logits.dtype, jnp.float32)), "ids": ids}
+    return {"weights": like(ids, dtype=wide_dtype(logits.dtype)), "ids": ids}
 
 
 def _backward_reference(logits: jax.Array, weights_grad: jax.Array, **rest: Any) -> jax.Array:

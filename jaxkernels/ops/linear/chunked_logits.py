@@ -19,6 +19,7 @@ from jaxkernels.ops.linear import fused_logits, product
 from jaxkernels.ops.linear.weights import product_axes, weight_shape
 from jaxkernels.ops.logprobs import COTANGENTS, LOGPROBS, LOGPROBS_BACKWARD, RESULTS
 from jaxkernels.reference import logprobs as reference
+from jaxkernels.reference.precision import wide_dtype
 
 # A chunk's logits and their gradient take six bytes each. Every chunk reads the whole weight and
 # adds to the whole of its gradient, so a GPU wants large ones.
@@ -31,7 +32,7 @@ Arrays = dict[str, Any]
 
 
 def _wide_dtype(x: Shaped) -> Any:
-    return jnp.promote_types(x.dtype, jnp.float32)
+    return wide_dtype(x.dtype)
 
 
 def _shapes(x: Shaped, targets: Shaped, **_: Any) -> dict[str, Any]:

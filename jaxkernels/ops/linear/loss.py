@@ -15,6 +15,7 @@ from jaxkernels._core.sharding.explicit_splits import mesh_axes
 from jaxkernels.ops.linear import weights
 from jaxkernels.ops.linear.chunked_logits import BACKWARD, FORWARD
 from jaxkernels.ops.linear.weights import Weight
+from jaxkernels.reference.precision import wide_dtype
 
 _MAX_VOCABULARY = 2**30 - 1
 
@@ -39,7 +40,7 @@ def _for_each_token(check: Checker, name: str, value: Any, x: jax.Array) -> jax.
     kinds = ("real floating", "integral", *["bool"] * (name == "token_weights"))
     if not jnp.isdtype(array.dtype, kinds):
         check.fail(name, "be real", array.dtype, TypeError)
-    wide = jnp.promote_types(x.dtype, jnp.float32)
+    wide = wide_dtype(x.dtype)
     return check.broadcast(name, array.astype(wide), x.shape[:-1])
 
 

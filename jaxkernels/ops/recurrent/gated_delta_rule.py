@@ -4,13 +4,12 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkernels._core import CONSTANTS, Backward, Checker, Implementation, Op, Shaped, like, public
 from jaxkernels.ops.attention.shared import cpu_workers, floats, score_scale
 from jaxkernels.ops.recurrent import sequences
-from jaxkernels.reference.precision import gradients
+from jaxkernels.reference.precision import gradients, wide_dtype
 from jaxkernels.reference.recurrent import gated_delta_rule as reference
 
 MAX_KEY_DIM = 128
@@ -26,23 +25,19 @@ _SMOOTH = {
 _OPERANDS = _SMOOTH | {"segment_ids": "... _"}
 
 
-def _wide(array: Shaped) -> Any:
-    return jnp.promote_types(array.dtype, jnp.float32)
-
-
 def _state_shape(k: Shaped, v: Shaped) -> tuple[int, ...]:
     return *v.shape[:-3], v.shape[-2], k.shape[-1], v.shape[-1]
 
 
 def _shapes(k: Shaped, v: Shaped, return_state: bool, **_: Any) -> Any:
-    state = like(v, shape=_state_shape(k, v), dtype=_wide(v))
+    state = like(v, shape=_state_shape(k, v), dtype=wide_dtype(v.dtype))
     return {"out": v, "state": state if return_state else None}
 
 
 def _backward_shapes(**arguments: Any) -> Any:
     arrays = {name: arguments[name] for name in _SMOOTH if arguments[name] is not None}
     return {
-        f"{name}_grad": like(array, dtype=None if name in "qkv" else _wide(array))
+        f"{name}_grad": like(array, dtype=None if name in "qkv" else wide_dtype(array.dtype))
         for name, array in arrays.items()
     }
 
@@ -184,7 +179,7 @@ def gated_delta_rule(
     arguments = _checked_tokens(check, (q, k, v, g, beta), scale, normalize_qk)
     k, v = arguments["k"], arguments["v"]
     if initial_state is not None:
-        initial_state = check.floats("initial_state", initial_state).astype(_wide(v))
+        initial_state = check.floats("initial_state", initial_state).astype(wide_dtype(v.dtype))
         check.shape("initial_state", initial_state, _state_shape(k, v))
     out, state = _GATED_DELTA_RULE(
         **arguments,
@@ -229,7 +224,7 @@ def gated_delta_rule_step(
     check.that(k.ndim == 3, "q", "be [tokens, heads, head_dim]", f"shape {k.shape}")
     return _STEP(
         **arguments,
-        states=sequences.checked_states(check, states, _state_shape(k, v), _wide(v)),
+        states=sequences.checked_states(check, states, _state_shape(k, v), wide_dtype(v.dtype)),
         **sequences.checked_ragged(check, v.shape[0], slots, context_lens, query_starts),
         implementation=implementation,
     )

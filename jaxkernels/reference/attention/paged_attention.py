@@ -13,6 +13,7 @@ from jaxkernels.reference.attention.attention import (
     masked_softmax,
     visible_keys,
 )
+from jaxkernels.reference.precision import wide_dtype
 
 # Prefill gathers a whole table row for each query, so it takes this many queries at a time.
 _QUERIES_AT_ONCE = 16
@@ -51,7 +52,7 @@ def _attend(
     sinks: Array | None,
 ) -> tuple[Array, Array]:
     """One token, `[H, D]`, at `position` in a sequence."""
-    wide = jnp.promote_types(q.dtype, jnp.float32)
+    wide = wide_dtype(q.dtype)
 
     def read(stored: Array, factor: Array | None) -> Array:
         values = _gather(stored, table, layout).astype(wide)
