@@ -53,6 +53,7 @@ _CAUSAL_CONV1D = Op(
     shapes=lambda x, **_: {"y": x},
     reference=reference.causal_conv1d,
     backward=Backward(_BACKWARD, {name: f"{name}_grad" for name in ("x", "weight", "bias")}),
+    read_early=("weight", "bias"),
 )
 
 _STEP = Op(

@@ -4,12 +4,13 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkernels._core import CONSTANTS, Backward, Checker, Implementation, Op, Shaped, like, public
 from jaxkernels.ops.attention.shared import cpu_workers, floats, score_scale
 from jaxkernels.ops.recurrent import sequences
-from jaxkernels.reference.precision import gradients, wide_dtype
+from jaxkernels.reference.precision import gradients, wide_dtype, widen
 from jaxkernels.reference.recurrent import gated_delta_rule as reference
 
 MAX_KEY_DIM = 128
@@ -72,31 +73,47 @@ def _backward_scratch(backend: str, k: Shaped, v: Shaped, **_: Any) -> Any:
     return {"scratch": floats(size * v.dtype.itemsize // 2)}
 
 
-_BACKWARD = Op(
+def _lower(op: Op, backend: str, **arguments: Any) -> Any:
+    """An MI200's matrix units take float16 subnormals for zero, and a chunk makes many."""
+    narrow = {n: x for n, x in arguments.items() if getattr(x, "dtype", None) == jnp.float16}
+    if backend != "rocm" or not narrow:
+        return op.call_kernel(backend, **arguments)
+    results = op.call_kernel(backend, **arguments | jax.tree.map(widen, narrow))
+    shapes: Any = op.shapes(**arguments)
+    return tuple(
+        None if result is None else result.astype(shapes[name].dtype)
+        for name, result in zip(op.results, results, strict=True)
+    )
+
+
+_BACKWARD: Op = Op(
     "gated_delta_rule_backward",
     operands=_OPERANDS | {"out_grad": _HEADS, "state_grad": _STATE},
     results={f"{name}_grad": axes for name, axes in _SMOOTH.items()},
     shapes=_backward_shapes,
     reference=_backward_reference,
     scratch=_backward_scratch,
+    lower=lambda backend, **arguments: _lower(_BACKWARD, backend, **arguments),
 )
 
-_GATED_DELTA_RULE = Op(
+_GATED_DELTA_RULE: Op = Op(
     "gated_delta_rule",
     operands=_OPERANDS,
     results={"out": _HEADS, "state": _STATE},
     shapes=_shapes,
     reference=reference.gated_delta_rule,
     backward=Backward(_BACKWARD, {name: f"{name}_grad" for name in _SMOOTH}, ("state_grad",)),
+    lower=lambda backend, **arguments: _lower(_GATED_DELTA_RULE, backend, **arguments),
 )
 
 _POOL = {"states": "_ H _ _", **sequences.RAGGED_AXES}
-_STEP = Op(
+_STEP: Op = Op(
     "gated_delta_rule_step",
     operands={"q": "_ H _", "k": "_ H _", "v": "_ H _", "g": "_ H", "beta": "_ H", **_POOL},
     results={"out": "_ H _", "states": _POOL["states"]},
     shapes=lambda v, states, **_: {"out": v, "states": states},
     reference=reference.gated_delta_rule_step,
+    lower=lambda backend, **arguments: _lower(_STEP, backend, **arguments),
     no_derivative=sequences.inference_only("gated_delta_rule"),
     read_early=tuple(sequences.RAGGED_AXES),
 )
@@ -107,7 +124,7 @@ def _net_shapes(qkv: Shaped, states: Shaped, **_: Any) -> Any:
 
 
 # The same kernel on a layer's projections as they are, which leaves XLA nothing to do between them.
-_NET_STEP = Op(
+_NET_STEP: Op = Op(
     "gated_delta_net_step",
     operands={"qkv": "_ _", "gates": "_ _", "log_rates": "_", "rate_biases": "_"}
     | _POOL
@@ -115,6 +132,7 @@ _NET_STEP = Op(
     results={"out": "_ _ _", "states": "_ _ _ _"},
     shapes=_net_shapes,
     reference=reference.gated_delta_net_step,
+    lower=lambda backend, **arguments: _lower(_NET_STEP, backend, **arguments),
     no_derivative=sequences.inference_only("gated_delta_rule"),
     read_early=tuple(sequences.RAGGED_AXES),
 )
