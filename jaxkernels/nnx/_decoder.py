@@ -136,7 +136,7 @@ class DecoderBlock(nnx.Module):
     ) -> blocks.Hidden:
         """As `Attention`. Pass a `blocks.Stream` from block to block to fuse every addition.
 
-        `state_slots` is for a block with `delta_net`, which needs no `rope` or `positions`.
+        `state_slots` is for a block with `delta_net`, for which `rope` may be None.
         """
         if state_slots is not None and not self.is_recurrent:
             raise ValueError("DecoderBlock: state_slots is for a block with delta_net")

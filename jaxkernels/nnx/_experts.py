@@ -22,7 +22,7 @@ from jaxkernels.nnx._layers import (
 )
 from jaxkernels.nnx._variables import ChoiceBias
 from jaxkernels.ops.swiglu import Activation, coefficients
-from jaxkernels.reference.precision import widen
+from jaxkernels.reference.precision import wide_dtype, widen
 
 
 class Stack(nnx.Module):
@@ -177,7 +177,7 @@ class Experts(nnx.Module):
 
     def _route(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         options: dict[str, Any] = {"implementation": self.implementation}
-        wide = x.dtype if x.dtype == jnp.float64 else jnp.float32
+        wide = wide_dtype(x.dtype)
         logits = blocks.project(x, as_projection(self.router), out_dtype=wide, **options)
         if self.choice_bias is not None:
             options["choice_bias"] = self.choice_bias.get_value()

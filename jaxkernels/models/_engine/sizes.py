@@ -1,7 +1,6 @@
 """The shapes of a request's programs. They are rounded up, so that requests can share programs."""
 
 import dataclasses
-import functools
 import math
 import os
 from typing import Any
@@ -54,12 +53,9 @@ def sizes_for(
     """`shares` has the sequences of each replica."""
     on_cpu, most = steps.replicas.platform == "cpu", max(map(len, shares))
     seats = min(most, _CPU_SEATS if on_cpu else _ACCELERATOR_SEATS)
-    free, bytes_of = (
-        _free_bytes(steps),
-        functools.partial(_cache_bytes, steps, weights, request.cache_dtype),
-    )
-    if steps.is_recurrent:  # Their states may take a third of the memory, with the spare seat's.
-        a_seat = bytes_of(0, 0)
+    a_seat = _cache_bytes(steps, weights, request.cache_dtype, 0) if steps.is_recurrent else 0
+    free = _free_bytes(steps)
+    if a_seat:  # Recurrent states may take a third of the memory, with the spare seat's.
         seats = min(seats, max(_that_fit(steps, free // 2, a_seat) - 1, 1))
         free -= (seats + 1) * a_seat
     longest = max((s for share in shares for s in share), key=lambda sequence: sequence.end)
@@ -67,7 +63,7 @@ def sizes_for(
     # A large batch of short sequences should not pay for the minimum many times over.
     needed = _bucket(max(*(_pages_needed(share, seats) for share in shares), least * min(seats, 4)))
     if request.cache_tokens is None:
-        a_page = bytes_of(0, 1) - (a_seat if steps.is_recurrent else 0)
+        a_page = _cache_bytes(steps, weights, request.cache_dtype, 1) - a_seat
         pages, bound = _that_fit(steps, free, a_page), "the free memory"
     else:
         pages, bound = pages_for(request.cache_tokens), "cache_tokens"
@@ -120,10 +116,10 @@ def _free_bytes(steps: Steps) -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // (2 * len(devices))
 
 
-def _cache_bytes(steps: Steps, weights: list[jax.Array], dtype: Any, seats: int, pages: int) -> int:
-    """On one device. There is always a spare seat."""
+def _cache_bytes(steps: Steps, weights: list[jax.Array], dtype: Any, pages: int) -> int:
+    """On one device, for so many pages and the spare seat alone."""
     with jax.set_mesh(steps.replicas.mesh):
-        caches = steps.start.eval_shape(weights, seats, pages, dtype).caches
+        caches = steps.start.eval_shape(weights, 0, pages, dtype).caches
     return sum(math.prod(c.sharding.shard_shape(c.shape)) * c.dtype.itemsize for c in caches)
 
 
