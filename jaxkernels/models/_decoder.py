@@ -190,8 +190,11 @@ class Decoder(nnx.Module):
         A model with recurrent layers needs `sequences`: how many have room for their states.
         """
         modules = [module for _, module in nnx.iter_modules(self.layers)]
-        if sequences is None and any(hasattr(module, "init_states") for module in modules):
+        has_states = any(hasattr(module, "init_states") for module in modules)
+        if has_states and sequences is None:
             raise ValueError("init_cache: this model has recurrent layers, so it needs sequences")
+        if sequences is not None and not has_states:
+            raise ValueError("init_cache: sequences is for a model with recurrent layers")
         for module in modules:
             if hasattr(module, "init_cache"):
                 module.init_cache(num_pages, page_size, dtype)
@@ -210,6 +213,8 @@ class Decoder(nnx.Module):
 
         Recurrent layers keep the state of sequence i at `state_slots[i]`, or by default at i.
         """
+        if state_slots is not None and not any(map(_is_recurrent, self.layers)):
+            raise ValueError("step: state_slots is for a model with recurrent layers")
         last = None if pages.query_starts is None else pages.query_starts[1:] - 1
         stream = self._layers(tokens, positions, state_slots, pages=pages)
         return self._logits(stream, last, jnp.float32)
@@ -291,7 +296,7 @@ class Decoder(nnx.Module):
         ropes = self.layer_ropes or ["rope"] * len(self.layers)
         # Unrolled: a scan would copy each layer's weights out of their stack, for every token.
         for layer, rope in zip(self.layers, ropes, strict=True):
-            own = {"state_slots": state_slots} if getattr(layer, "is_recurrent", False) else {}
+            own = {"state_slots": state_slots} if _is_recurrent(layer) else {}
             stream = layer(stream, getattr(self, rope), positions, **context, **own)
         return stream
 
@@ -307,6 +312,10 @@ class Decoder(nnx.Module):
             return logits
         with jax.sharding.use_abstract_mesh(sharding.mesh):
             return jax.sharding.reshard(logits, jax.P(*token_axes, None))
+
+
+def _is_recurrent(layer: Any) -> bool:
+    return getattr(layer, "is_recurrent", False)
 
 
 def _next(values: jax.Array) -> jax.Array:

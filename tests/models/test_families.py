@@ -68,7 +68,7 @@ def test_gguf(name, tmp_path):
 @pytest.mark.parametrize("name", ["mistral", "phi3", "gemma3", "deepseek_v3", "qwen3_5"])
 def test_a_step_gives_the_dense_pass_s_logits(name):
     model, expected = models.load(DATA / name, dtype="float32"), recorded(name)
-    model.init_cache(num_pages=5, page_size=4, sequences=1)
+    model.init_cache(num_pages=5, page_size=4, sequences=1 if name == "qwen3_5" else None)
     step = nnx.jit(lambda model, *args: model.step(*args))
     table = np.array([[3, 0, 4, 1, 2]])
     for at, token in enumerate(expected["tokens"][0]):

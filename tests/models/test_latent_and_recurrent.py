@@ -115,6 +115,10 @@ def test_bad_arguments():
     rngs, x = nnx.Rngs(0), np.ones((2, 8), "f")
     with pytest.raises(ValueError, match="so it needs sequences"):
         models.load(DATA / "qwen3_5").init_cache(1, 4)
+    with pytest.raises(ValueError, match="sequences is for a model with recurrent layers"):
+        tiny("deepseek_v3").init_cache(1, 4, sequences=1)
+    with pytest.raises(ValueError, match="state_slots is for a model with recurrent layers"):
+        tiny("deepseek_v3").step(None, None, None, state_slots=np.zeros(1, "i"))
     with pytest.raises(ValueError, match="not be FP8"):
         models.load(DATA / "deepseek_v3").init_cache(1, 4, jnp.float8_e4m3fn)
     with pytest.raises(ValueError, match="holds all of its layer's options"):
