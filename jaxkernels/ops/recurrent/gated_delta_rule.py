@@ -55,6 +55,28 @@ def _backward_reference(
     return tuple(found[n].astype(out_grad.dtype) if n in "qkv" else found[n] for n in _SMOOTH)
 
 
+def _matrices(backend: str, values: Shaped, heads: int, tokens: int, spans: int) -> Any:
+    """A GPU's room for two triangles and three vectors for each chunk of each head."""
+    if backend == "cpu" or not spans:
+        return {}
+    size = values.dtype.itemsize
+    chunk = CONSTANTS["delta_chunk"] * 2 // size
+    each = chunk * (chunk + 16) * size + 12 * chunk + 128
+    return {"matrices": jax.ShapeDtypeStruct((heads * (tokens // chunk + 1 + spans) * each,), "u1")}
+
+
+def _dense_scratch(backend: str, v: Shaped, **_: Any) -> Any:
+    return _matrices(backend, v, v.shape[-2], math.prod(v.shape[:-2]), math.prod(v.shape[:-3]))
+
+
+def _ragged_scratch(backend: str, states: Shaped, query_starts: Any, **arrays: Any) -> Any:
+    values, spans = (
+        arrays["qkv" if "qkv" in arrays else "v"],
+        0 if query_starts is None else query_starts.size,
+    )
+    return _matrices(backend, values, states.shape[1], values.shape[0], spans)
+
+
 def _backward_scratch(backend: str, k: Shaped, v: Shaped, **_: Any) -> Any:
     """For the state at each chunk."""
     *batch, tokens, heads, value_dim = v.shape
@@ -70,7 +92,7 @@ def _backward_scratch(backend: str, k: Shaped, v: Shaped, **_: Any) -> Any:
     # A GPU keeps its gradient too, and two values for each token, all in the activations' type.
     chunk, parts = chunk * 2 // v.dtype.itemsize, 1 if backend == "cuda" else 2
     size = math.prod(batch) * heads * -(-tokens // chunk) * columns * (parts * MAX_KEY_DIM + chunk)
-    return {"scratch": floats(size * v.dtype.itemsize // 2)}
+    return {"scratch": floats(size * v.dtype.itemsize // 2), **_dense_scratch(backend, v)}
 
 
 def _lower(op: Op, backend: str, **arguments: Any) -> Any:
@@ -103,6 +125,7 @@ _GATED_DELTA_RULE: Op = Op(
     shapes=_shapes,
     reference=reference.gated_delta_rule,
     backward=Backward(_BACKWARD, {name: f"{name}_grad" for name in _SMOOTH}, ("state_grad",)),
+    scratch=_dense_scratch,
     lower=lambda backend, **arguments: _lower(_GATED_DELTA_RULE, backend, **arguments),
 )
 
@@ -113,6 +136,7 @@ _STEP: Op = Op(
     results={"out": "_ H _", "states": _POOL["states"]},
     shapes=lambda v, states, **_: {"out": v, "states": states},
     reference=reference.gated_delta_rule_step,
+    scratch=_ragged_scratch,
     lower=lambda backend, **arguments: _lower(_STEP, backend, **arguments),
     no_derivative=sequences.inference_only("gated_delta_rule"),
     read_early=tuple(sequences.RAGGED_AXES),
@@ -132,6 +156,7 @@ _NET_STEP: Op = Op(
     results={"out": "_ _ _", "states": "_ _ _ _"},
     shapes=_net_shapes,
     reference=reference.gated_delta_net_step,
+    scratch=_ragged_scratch,
     lower=lambda backend, **arguments: _lower(_NET_STEP, backend, **arguments),
     no_derivative=sequences.inference_only("gated_delta_rule"),
     read_early=tuple(sequences.RAGGED_AXES),

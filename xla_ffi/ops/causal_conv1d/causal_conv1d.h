@@ -9,7 +9,7 @@ namespace jk {
 
 inline constexpr int kMaxConvTaps = 8;
 // On a GPU, so many tokens of a row share a partial sum of the weight's gradient.
-inline constexpr int kConvGradientTokens = 64;
+inline constexpr int kConvGradientTokens = 3 + 10 * 12;
 
 struct ConvShape {
   Sequences sequences;

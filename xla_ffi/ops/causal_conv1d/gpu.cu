@@ -1,6 +1,7 @@
 // A thread walks some tokens for a few adjacent channels, with their last inputs in registers.
 #include "common/sum_partials.h"
 #include "gpu/activation.h"
+#include "gpu/async_copy.h"
 #include "gpu/index.h"
 #include "gpu/norm.h"
 #include "gpu/sequences.h"
@@ -14,6 +15,8 @@ using namespace gpu;
 constexpr int kThreads = 128, kForwardTokens = 32;
 constexpr int kUsualTaps = 4;  // Up to so many leave registers for several channels.
 constexpr int kLoads = 8;      // tokens that a thread asks for at once
+constexpr int kBackwardLoads = 12;
+constexpr int kLead = 12;  // Where tokens are taken singly, they are sent for so far ahead.
 static_assert(kForwardTokens >= kMaxConvTaps, "only a span's first part may read its state");
 
 template <int N, int kTaps>
@@ -56,6 +59,15 @@ struct Filter {
   }
 };
 
+// Among `count` tokens of a span. Most stretches have none, and can do without any tests.
+JK_DEVICE bool HasRestart(const Sequences& sequences, const Span& span, int first, int count) {
+  bool found = false;
+#pragma unroll
+  for (int i = 0; sequences.segments && i < count; ++i)
+    found |= sequences.Restarts(span, first + i);
+  return found;
+}
+
 template <typename T, int N, int kTaps>
 __global__ void __launch_bounds__(kThreads) ForwardKernel(const ConvArgs args, Divisor bands) {
   AdmitNextKernel();
@@ -87,23 +99,27 @@ __global__ void __launch_bounds__(kThreads) ForwardKernel(const ConvArgs args, D
   for (int d = kTaps - 1; d > 0; --d)
     filter.Take(Unpack(before[d]), args.sequences.Restarts(span, begin - d));
 
-  for (int first = begin; first < end; first += kLoads) {
-    Packed<T, N> loaded[kLoads] = {};
-    bool restarts[kLoads] = {};
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      if (first + i >= end) continue;
-      loaded[i] = LoadPacked<N>(x + (first + i) * stride);
-      restarts[i] = args.sequences.Restarts(span, first + i);
+  const auto take = [&](int t, Packed<T, N> input, bool restarts, int taps) {
+    filter.Take(Unpack(input), restarts);
+    const Floats<N> z = filter.Sum(taps);
+    Store(y + t * stride, args.has_silu ? Activate(PlainSwiglu{}, z, Splat<N>(1)) : z);
+  };
+#pragma unroll 1
+  for (int first = begin; first < end;) {
+    if (args.taps < kTaps || first + kLoads > end ||
+        HasRestart(args.sequences, span, first, kLoads)) {
+      take(first, LoadPacked<N>(x + first * stride), args.sequences.Restarts(span, first),
+           args.taps);
+      if (first + kLoads < end) Prefetch(x + (first + kLoads) * stride);
+      ++first;
+      continue;
     }
+    Packed<T, N> loaded[kLoads];
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      if (first + i >= end) break;
-      filter.Take(Unpack(loaded[i]), restarts[i]);
-      Floats<N> z = filter.Sum(args.taps);
-      if (args.has_silu) z = Activate(PlainSwiglu{}, z, Splat<N>(1));
-      Store(y + (first + i) * stride, z);
-    }
+    for (int i = 0; i < kLoads; ++i) loaded[i] = LoadPacked<N>(x + (first + i) * stride);
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) take(first + i, loaded[i], false, kTaps);
+    first += kLoads;
   }
 
   if (!states || begin > 0) return;
@@ -132,43 +148,60 @@ __global__ void __launch_bounds__(kThreads)
   Filter<N, kTaps> filter(args, channel);
   Floats<N> x_grads[kTaps] = {}, weight_grads[kTaps] = {}, bias_grad = {};
   int reach = 0;  // the tokens of this segment that the filter covers
-  for (int first = Max(begin - (kTaps - 1), 0); first < last; first += kLoads) {
-    Packed<T, N> xs[kLoads] = {}, y_grads[kLoads] = {};
-    bool restarts[kLoads] = {};
-#pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const int t = first + i;
-      if (t >= Min(last, span.tokens)) continue;
-      xs[i] = LoadPacked<N>(static_cast<const T*>(args.x) + start + t * stride);
-      if (t >= begin)
-        y_grads[i] = LoadPacked<N>(static_cast<const T*>(args.y_grad) + start + t * stride);
-      restarts[i] = args.sequences.Restarts(span, t);
+  const T *x = static_cast<const T*>(args.x) + start,
+          *y_grad = static_cast<const T*>(args.y_grad) + start;
+  // If `is_inner`, the token and the kTaps − 1 before it are the thread's own, in one segment.
+  const auto take = [&](int t, Packed<T, N> input, Packed<T, N> given, auto is_inner) {
+    const bool restarts = !is_inner && t < span.tokens && args.sequences.Restarts(span, t);
+    filter.Take(Unpack(input), restarts);
+    reach = is_inner ? kTaps : t >= span.tokens ? 0 : restarts ? 1 : Min(reach + 1, args.taps);
+    Floats<N> z_grad = Unpack(given);
+    if (args.has_silu) {
+      Floats<N> z = filter.Sum(is_inner ? kTaps : args.taps), one = Splat<N>(1);
+      ActivateBackward(PlainSwiglu{}, z, one, z_grad);
+      z_grad = z;
     }
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      const int t = first + i;
-      filter.Take(Unpack(xs[i]), restarts[i]);
-      reach = t >= span.tokens ? 0 : restarts[i] ? 1 : Min(reach + 1, args.taps);
-      Floats<N> z_grad = Unpack(y_grads[i]);
-      if (args.has_silu) {
-        Floats<N> z = filter.Sum(args.taps), one = Splat<N>(1);
-        ActivateBackward(PlainSwiglu{}, z, one, z_grad);
-        z_grad = z;
-      }
-#pragma unroll
-      for (int d = kTaps - 1; d >= 0; --d) {
-        x_grads[d] = d ? x_grads[d - 1] : Splat<N>(0);
-        if (d < reach) x_grads[d] = x_grads[d] + z_grad * filter.weights[d];
-      }
-      if (InRange(t - begin, end - begin)) {
-        bias_grad = bias_grad + z_grad;
-#pragma unroll
-        for (int d = 0; d < kTaps; ++d)
-          weight_grads[d] = weight_grads[d] + z_grad * filter.inputs[d];
-      }
-      if (const int done = t - (kTaps - 1); InRange(done - begin, end - begin))
-        Store(static_cast<T*>(args.x_grad) + start + done * stride, x_grads[kTaps - 1]);
+    for (int d = kTaps - 1; d >= 0; --d) {
+      x_grads[d] = d ? x_grads[d - 1] : Splat<N>(0);
+      if (d < reach) x_grads[d] = x_grads[d] + z_grad * filter.weights[d];
     }
+    if (is_inner || InRange(t - begin, end - begin)) {
+      bias_grad = bias_grad + z_grad;
+#pragma unroll
+      for (int d = 0; d < kTaps; ++d) weight_grads[d] = weight_grads[d] + z_grad * filter.inputs[d];
+    }
+    if (const int done = t - (kTaps - 1); is_inner || InRange(done - begin, end - begin))
+      Store(static_cast<T*>(args.x_grad) + start + done * stride, x_grads[kTaps - 1]);
+  };
+  const auto send_for = [&](int t) {
+    if (t < Min(last, span.tokens)) Prefetch(x + t * stride), Prefetch(y_grad + t * stride);
+  };
+  int first = Max(begin - (kTaps - 1), 0);
+#pragma unroll 1
+  for (int i = 1; i < kLead; ++i) send_for(first + i);
+#pragma unroll 1
+  while (first < last) {
+    if (reach < kTaps || first < begin + kTaps - 1 || first + kBackwardLoads > end ||
+        HasRestart(args.sequences, span, first, kBackwardLoads)) {
+      const Packed<T, N> zeros = {};
+      const bool exists = first < span.tokens;
+      send_for(first + kLead);
+      take(first, exists ? LoadPacked<N>(x + first * stride) : zeros,
+           exists && first >= begin ? LoadPacked<N>(y_grad + first * stride) : zeros,
+           std::false_type{});
+      ++first;
+      continue;
+    }
+    Packed<T, N> xs[kBackwardLoads], y_grads[kBackwardLoads];
+#pragma unroll
+    for (int i = 0; i < kBackwardLoads; ++i) {
+      xs[i] = LoadPacked<N>(x + (first + i) * stride),
+      y_grads[i] = LoadPacked<N>(y_grad + (first + i) * stride);
+    }
+#pragma unroll
+    for (int i = 0; i < kBackwardLoads; ++i) take(first + i, xs[i], y_grads[i], std::true_type{});
+    first += kBackwardLoads;
   }
 
   float* partial = args.partials + part * stride * (args.taps + 1);
@@ -202,7 +235,7 @@ void CausalConv(const Device& device, const ConvArgs& args) {
   if (args.channels == 0) return;
   VisitFloat(args.dtype, [&](auto type) {
     using T = decltype(type);
-    constexpr int N = 16 / sizeof(T);
+    constexpr int N = 4;
     const bool wide = TakesVectors(args, N, args.y, args.states);
     const unsigned bands = Blocks(args.channels, kThreads * (wide ? N : 1));
     LaunchEarly(wide ? ForwardKernel<T, N, kUsualTaps> : ForwardKernel<T, 1, kMaxConvTaps>,

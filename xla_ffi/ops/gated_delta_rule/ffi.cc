@@ -11,8 +11,12 @@ DeltaArgs Start(const Call& call, const Sequences& sequences, DType dtype, int64
           "the value heads must be a multiple of the key heads");
   Require(InRange(key_dim - 1, kMaxDeltaKeyDim) && InRange(value_dim - 1, 1 << 20),
           "a head's size is out of range");
-  return {sequences,    dtype,          int(key_heads),      int(value_heads),
-          int(key_dim), int(value_dim), call.Float("scale"), call.Flag("normalize_qk")};
+  DeltaArgs args{sequences,    dtype,          int(key_heads),      int(value_heads),
+                 int(key_dim), int(value_dim), call.Float("scale"), call.Flag("normalize_qk")};
+  const Buffer matrices = call.OptionalOut("matrices");
+  args.matrix_bytes = matrices.size(),
+  args.matrices = matrices.Expect(DType::kUint8, matrices.size()).data;
+  return args;
 }
 
 DeltaArgs ReadSeparate(const Call& call, const Sequences& sequences) {

@@ -47,6 +47,9 @@ struct DeltaArgs {
   const float* initial;
   float* final;
   void* out;
+  // A GPU's scratch, for sequences of several tokens.
+  void* matrices;
+  uint64_t matrix_bytes;
 
   JK_INLINE int Group() const { return value_heads / key_heads; }
   JK_INLINE int64_t KeyAt(int64_t token, int key_head) const {

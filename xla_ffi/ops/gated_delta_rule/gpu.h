@@ -26,6 +26,40 @@ struct Chunking {
   using Square = SharedMatrix<T, kTokens, kTokens>;
 };
 
+// Whether a scan gives the result, or what the kernel of the gradients needs of either direction.
+// The errors alone need no queries.
+enum class Goal { kOut, kErrors, kPulls };
+
+// A chunk's part of a scan, whatever the state. The chunks are numbered as FindPart has them.
+template <typename T>
+struct Matrices {
+  using C = Chunking<T>;
+
+  // The tiles of a lower triangle, row by row.
+  struct Triangle {
+    using Part = SharedMatrix<T, kTile, kTile>;
+    alignas(kChunkBytes) char data[C::kTiles * (C::kTiles + 1) / 2 * Part::kBytes];
+
+    JK_DEVICE Part At(int down, int across) {
+      return {data + (down * (down + 1) / 2 + across) * Part::kBytes};
+    }
+    template <Side kSide>
+    JK_DEVICE Tile<T> Load(int down, int across) {
+      return At(down, across).template Load<kSide>(0, 0);
+    }
+  };
+
+  // By token: the factors of what q and k read from the state, and of what they write to it.
+  float q_factors_in_state[C::kTokens], k_reads[C::kTokens], k_writes[C::kTokens];
+  float decay, up_to_a_line[31];
+  Triangle system;  // minus its matrix, with the diagonal tiles replaced by their inverses
+  Triangle mixing;  // the weights of the earlier tokens that meet queries
+
+  JK_INLINE static constexpr int ChunksFor(Goal goal) {
+    return (sizeof(Matrices) - (goal == Goal::kErrors ? sizeof(Triangle) : 0)) / kChunkBytes;
+  }
+};
+
 // What a scan leaves for the kernel of the gradients: tiles as the lanes hold them. For each chunk
 // and 16 value columns of a head, the state that it met, and then its solution for each token.
 template <typename T>
@@ -48,10 +82,15 @@ inline bool HasWholeChunks(const DeltaArgs& args) {
          Aligned(args.q, args.k, args.v, args.out);
 }
 
+JK_INLINE bool IsScanned(const DeltaArgs& args, const Span& span) {
+  return span.Runs() && !(args.sequences.is_ragged && span.tokens == 1);
+}
+
 // Spans of one token, and the results of those that do not run.
 void Step(const Device& device, const DeltaArgs& args);
 // The other spans.
 void Scan(const Device& device, const DeltaArgs& args);
+void WriteMatrices(const Device& device, const DeltaArgs& args, Goal goal, bool has_whole_chunks);
 // Both directions of a dense batch, into the two halves of the scratch.
 void ScanForGradients(const Device& device, const DeltaBackwardArgs& args, bool has_whole_chunks);
 
@@ -123,6 +162,15 @@ struct Block {
   }
 
   JK_DEVICE void Write(int row, int column, const Accumulator& tile) const {
+    if (in_pairs && row + kTile <= rows && column + kTile <= columns) {
+      T* corner = data + row * stride + column;
+#pragma unroll
+      for (int e = 0; e < kLaneElements; e += 2) {
+        Store(corner + TileRow(RowSlot(e)) * stride + TileColumn(e),
+              Floats<2>{{tile.x[e], tile.x[e + 1]}});
+      }
+      return;
+    }
     ForPairs(row, column, [&](int e, T* at, bool has_both) {
       if (in_pairs) return Store(at, Floats<2>{{tile.x[e], tile.x[e + 1]}});
       Store(at, Splat<1>(tile.x[e]));
@@ -143,14 +191,15 @@ struct Block {
 
 // The whole block starts to copy `from`, with zeros around it. If kReversed, the last row of `to`
 // gets its first.
-template <bool kReversed, typename T, int kRows>
-JK_DEVICE void CopyRows(SharedMatrix<T, kRows, kDim> to, Block<const T> from) {
-  constexpr int kRun = kChunkBytes / sizeof(T), kRuns = kDim / kRun;
+template <bool kReversed, typename T, int kRows, int kColumns>
+JK_DEVICE void CopyRows(SharedMatrix<T, kRows, kColumns> to, Block<const T> from) {
+  constexpr int kRun = kChunkBytes / sizeof(T), kRuns = kColumns / kRun;
   const auto place = [](int row) { return kReversed ? kRows - 1 - row : row; };
   if (from.in_pairs) {
 #pragma unroll
     for (int first = 0; first < kRows; first += kThreads / kRuns) {
       const int row = first + threadIdx.x / kRuns, column = threadIdx.x % kRuns * kRun;
+      if (kThreads / kRuns > kRows && row >= kRows) break;
       const bool inside = row < from.rows && column < from.columns;
       CopyChunkAsync(to.At(place(row), column),
                      from.data + (inside ? row * from.stride + column : 0),
@@ -159,8 +208,8 @@ JK_DEVICE void CopyRows(SharedMatrix<T, kRows, kDim> to, Block<const T> from) {
     return;
   }
 #pragma unroll 1
-  for (int i = threadIdx.x; i < kRows * kDim; i += kThreads) {
-    const int row = i / kDim, column = i % kDim;
+  for (int i = threadIdx.x; i < kRows * kColumns; i += kThreads) {
+    const int row = i / kColumns, column = i % kColumns;
     *to.At(place(row), column) =
         row < from.rows && column < from.columns ? from.data[row * from.stride + column] : T{};
   }

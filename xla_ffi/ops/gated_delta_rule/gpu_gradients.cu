@@ -18,25 +18,72 @@ namespace {
 template <typename T>
 struct Shared {
   using C = Chunking<T>;
-  static constexpr int kSlices = kWarps / C::kTiles;
+  // The work waits on latencies, which more warps hide. Only the first kWarps of them copy.
+  static constexpr int kSlices = Max(kWarps / C::kTiles, 4), kAllWarps = kSlices * C::kTiles;
 
   alignas(16) char q[C::Heads::kBytes], k[C::Heads::kBytes];
   char a[C::Square::kBytes], m[C::Square::kBytes];
   Level levels[C::kTokens + 1];
   float betas[C::kTokens], q_factors[C::kTokens], k_factors[C::kTokens];
   // A token's share in the gradient of each later g, and of its own and each earlier one.
-  float to_later[C::kTokens][kSlices], to_earlier[C::kTokens][kSlices], overlaps[kWarps];
+  float to_later[C::kTokens][kSlices], to_earlier[C::kTokens][kSlices], overlaps[kAllWarps];
+
+  // What both scans kept of 16 value columns, and those columns of out_grad.
+  struct Stage {
+    typename Kept<T>::Fragment kept[2][Kept<T>::kTiles * kWarpSize];
+    char out_grad[C::kTokens * kTile * sizeof(T)];
+  };
+  // Stages follow, from a whole line of the banks on.
+  JK_INLINE static constexpr int Bytes(int stages) {
+    return CeilDiv(sizeof(Shared), 128) * 128 + stages * sizeof(Stage);
+  }
+  JK_DEVICE Stage& StageAt(int i) {
+    return *reinterpret_cast<Stage*>(reinterpret_cast<char*>(this) + Bytes(i));
+  }
 };
 
+// As many as the smallest shared memory holds.
 template <typename T>
-JK_DEVICE Accumulator Fetch(const typename Kept<T>::Fragment* tiles, int index) {
-  return BitCast<Accumulator>(Unpack(tiles[index * kWarpSize + Lane()]));
-}
+constexpr int kStagesOf =
+    (kPortableSharedBytes - Shared<T>::Bytes(0)) / sizeof(typename Shared<T>::Stage);
+
+// The whole block starts to copy one head's stages, in order.
+template <typename T>
+class StageReader {
+  static constexpr int kTokens = Chunking<T>::kTokens;
+  static constexpr int kChunks = sizeof(Shared<T>::Stage::kept[0]) / kChunkBytes;
+  const Chunk *forward_, *backward_;
+  Block<const T> out_grad_;
+
+ public:
+  using Columns = SharedMatrix<T, kTokens, kTile>;
+
+  JK_DEVICE StageReader(const void* forward, const void* backward, Block<const T> out_grad)
+      : forward_(static_cast<const Chunk*>(forward)),
+        backward_(static_cast<const Chunk*>(backward)),
+        out_grad_(out_grad) {}
+
+  JK_DEVICE void Next(typename Shared<T>::Stage& stage) {
+    if (out_grad_.columns > 0 && threadIdx.x < kThreads) {
+      Chunk* to = reinterpret_cast<Chunk*>(stage.kept);
+#pragma unroll
+      for (int first = 0; first < kChunks; first += kThreads) {
+        const unsigned own = first + threadIdx.x;
+        if (first + kThreads > kChunks && own >= kChunks) break;
+        CopyChunkAsync(to + own, forward_ + own, kChunkBytes);
+        CopyChunkAsync(to + kChunks + own, backward_ + own, kChunkBytes);
+      }
+      CopyRows<false>(Columns{stage.out_grad}, out_grad_);
+    }
+    CommitCopies();
+    forward_ += kChunks, backward_ += kChunks, out_grad_.data += kTile, out_grad_.columns -= kTile;
+  }
+};
 
 template <typename T>
 JK_DEVICE Tile<T> FetchTile(const typename Kept<T>::Fragment* tiles, int index) {
   if constexpr (std::is_same_v<T, float>) {
-    return ToTile<T>(Fetch<T>(tiles, index));
+    return ToTile<T>(BitCast<Accumulator>(Unpack(tiles[index * kWarpSize + Lane()])));
   } else {
     return BitCast<Tile<T>>(
         LoadPacked<kLaneElements>(reinterpret_cast<const T*>(tiles + index * kWarpSize + Lane())));
@@ -60,12 +107,13 @@ JK_DEVICE Floats<kLaneRows> RowDots(const Accumulator (&tiles)[kTiles], Heads he
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(Shared<T>::kAllWarps* kWarpSize, 1)
     GradientsKernel(const DeltaBackwardArgs args, const Kept<T> forward, const Kept<T> backward,
                     bool has_whole_chunks) {
   using C = Chunking<T>;
   constexpr int kSlices = Shared<T>::kSlices, kSliceTiles = kDimTiles / kSlices;
-  constexpr int kScoreTiles = CeilDiv(C::kTiles, kSlices);
+  constexpr int kAllWarps = Shared<T>::kAllWarps;
+  constexpr int kScoreTiles = CeilDiv(C::kTiles, kSlices), kStages = kStagesOf<T>;
   Shared<T>& shared = *DynamicShared<Shared<T>>();
   const typename C::Heads q{shared.q}, k{shared.k};
   const typename C::Square a{shared.a}, m{shared.m};
@@ -89,42 +137,69 @@ __global__ void __launch_bounds__(kThreads, 1)
                                                          args.value_stride, tokens, args.value_dim,
                                                          has_whole_chunks};
   };
-  const auto send_for = [&](int head) {
-    constexpr int kLine = 128 / sizeof(typename Kept<T>::Fragment);
-#pragma unroll 1
-    for (int i = threadIdx.x * kLine; i < forward.HeadFragments(); i += kThreads * kLine) {
-      Prefetch(forward.At(args, span.state, head, chunk) + i);
-      Prefetch(backward.At(args, span.state, head, chunk) + i);
+  const int first_head = key_head * args.Group(), end_head = first_head + args.Group();
+  if (warp < kWarps) {
+    CopyRows<false>(q, keys_of(static_cast<const T*>(args.q)));
+    CopyRows<false>(k, keys_of(static_cast<const T*>(args.k)));
+  }
+  CommitCopies();
+
+  // Through the norm: x's gradient loses its part along x.
+  const auto finish = [&](Accumulator(&gradient)[kSliceTiles], typename C::Heads heads,
+                          const float* factors, float scale, void* to) {
+    const Floats<kLaneRows> dots = RowDots(gradient, heads, row, first_d);
+    __syncthreads();
+#pragma unroll
+    for (int r = 0; TileColumn(0) == 0 && r < kLaneRows; ++r)
+      shared.to_later[row + TileRow(r)][slice] = dots[r];
+    __syncthreads();
+    Floats<kLaneRows> along = {};
+#pragma unroll
+    for (int r = 0; args.normalizes && scale != 0 && r < kLaneRows; ++r) {
+      for (float part : shared.to_later[row + TileRow(r)]) along[r] += part;
+      const float inverse_norm = factors[row + TileRow(r)] / scale;
+      along[r] *= inverse_norm * inverse_norm;
+    }
+#pragma unroll
+    for (int d = 0; d < kSliceTiles; ++d) {
+      const Accumulator x = ValuesOf(heads.template Load<Side::kLeft>(row, first_d + d * kTile));
+#pragma unroll
+      for (int e = 0; e < kLaneElements; ++e) gradient[d].x[e] -= along[RowSlot(e)] * x.x[e];
+      keys_of(static_cast<T*>(to)).Write(row, first_d + d * kTile, gradient[d]);
     }
   };
-  const int first_head = key_head * args.Group(), end_head = first_head + args.Group();
-  CopyRows<false>(q, keys_of(static_cast<const T*>(args.q)));
-  CopyRows<false>(k, keys_of(static_cast<const T*>(args.k)));
-  CommitCopies();
-  send_for(first_head);
-  WaitForCopies<0>();
-  __syncthreads();
-  FindNorms(args, q, k, shared.q_factors, shared.k_factors);
 
-  Accumulator q_grad[kSliceTiles] = {}, k_grad[kSliceTiles] = {};
+  Accumulator q_grad[kSliceTiles], k_grad[kSliceTiles];  // of the heads so far
 #pragma unroll 1
-  for (int head = first_head; head < end_head; ++head) {
-    if (warp == kWarps - 1) {
-      ChunkGates<C::kTokens, false> gates;
-      gates.Read(args, span, head, first), gates.Publish(shared.levels, shared.betas);
+  for (int head = first_head;; ++head) {
+    ChunkGates<C::kTokens, false> gates;
+    if (warp == kAllWarps - 1) gates.Read(args, span, head, first);
+    StageReader<T> reader(forward.At(args, span.state, head, chunk),
+                          backward.At(args, span.state, head, chunk),
+                          values_of(static_cast<const T*>(args.out_grad), head));
+#pragma unroll 1
+    for (int i = 0; i < kStages - 1; ++i) reader.Next(shared.StageAt(i));
+    if (warp == kAllWarps - 1) gates.Publish(shared.levels, shared.betas);
+    if (head == first_head) {
+      WaitForCopies<kStages - 1>();
+      __syncthreads();
+      if (warp < kWarps) FindNorms(args, q, k, shared.q_factors, shared.k_factors);
     }
-    if (head + 1 < end_head) send_for(head + 1);
-    __syncthreads();
 
     Accumulator asked[kSliceTiles] = {}, read[kSliceTiles] = {}, written[kSliceTiles] = {};
     Accumulator by_out[kScoreTiles] = {}, by_pull[kScoreTiles] = {};
     float overlap = 0;
-    const auto *states = forward.At(args, span.state, head, chunk),
-               *gradients = backward.At(args, span.state, head, chunk);
+    const Block<T> v_grads = values_of(static_cast<T*>(args.v_grad), head);
 #pragma unroll 1
-    for (int column = 0; column < args.value_dim; column += kTile) {
+    for (int tile = 0, slot = 0; tile < forward.column_tiles; ++tile) {
+      WaitForCopies<kStages - 2>();
+      __syncthreads();
+      reader.Next(shared.StageAt(slot ? slot - 1 : kStages - 1));
+      auto& stage = shared.StageAt(slot);
+      slot = slot + 1 < kStages ? slot + 1 : 0;
+      const auto *states = stage.kept[0], *gradients = stage.kept[1];
       const Tile<T> out_grad =
-          ToTile<T>(values_of(static_cast<const T*>(args.out_grad), head).Read(row, column));
+          typename StageReader<T>::Columns{stage.out_grad}.template Load<Side::kLeft>(row, 0);
       const Tile<T> error = FetchTile<T>(states, kDimTiles + down);
       const Tile<T> pull = FetchTile<T>(gradients, kDimTiles + down);
 #pragma unroll
@@ -147,9 +222,8 @@ __global__ void __launch_bounds__(kThreads, 1)
       if (slice == kSlices - 1) {
         Accumulator v_grad = ValuesOf(pull);
         ForEach(v_grad, [&](float& x, int r, int) { x *= shared.betas[row + r]; });
-        values_of(static_cast<T*>(args.v_grad), head).Write(row, column, v_grad);
+        v_grads.Write(row, tile * kTile, v_grad);
       }
-      states += Kept<T>::kTiles * kWarpSize, gradients += Kept<T>::kTiles * kWarpSize;
     }
 
 #pragma unroll
@@ -210,8 +284,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
     for (int n = 0; n < kSliceTiles * kLaneElements; ++n) {
       const int d = n / kLaneElements, e = n % kLaneElements;
-      q_grad[d].x[e] += asked[d].x[e], k_grad[d].x[e] += read[d].x[e] + written[d].x[e];
-      read[d].x[e] -= written[d].x[e];
+      const float sum = read[d].x[e] + written[d].x[e];
+      read[d].x[e] -= written[d].x[e], written[d].x[e] = sum;
     }
     const Floats<kLaneRows> falls =
         RowDots(asked, q, row, first_d) + RowDots(read, k, row, first_d);
@@ -223,10 +297,10 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (Lane() == 0) shared.overlaps[warp] = overlap;
     __syncthreads();
 
-    constexpr int kLanesPerToken = kThreads / C::kTokens;
+    constexpr int kLanesPerToken = kAllWarps * kWarpSize / C::kTokens;
     const int t = threadIdx.x / kLanesPerToken, own = threadIdx.x % kLanesPerToken;
     float g_grad = 0;
-    for (int i = own; i < kWarps; i += kLanesPerToken) g_grad += shared.overlaps[i];
+    for (int i = own; i < kAllWarps; i += kLanesPerToken) g_grad += shared.overlaps[i];
 #pragma unroll 8
     for (int i = own; i < C::kTokens * kSlices; i += kLanesPerToken) {
       const int j = i / kSlices;
@@ -237,34 +311,19 @@ __global__ void __launch_bounds__(kThreads, 1)
       args.g_grad[(token + t) * args.value_heads + head] =
           args.sequences.Restarts(span, first + t) ? 0 : g_grad;
     }
-  }
 
-  // Through the norm: x's gradient loses its part along x.
-  const auto finish = [&](Accumulator(&gradient)[kSliceTiles], typename C::Heads heads,
-                          const float* factors, float scale, void* to) {
-    const Floats<kLaneRows> dots = RowDots(gradient, heads, row, first_d);
-    __syncthreads();
 #pragma unroll
-    for (int r = 0; TileColumn(0) == 0 && r < kLaneRows; ++r)
-      shared.to_later[row + TileRow(r)][slice] = dots[r];
-    __syncthreads();
-    Floats<kLaneRows> along = {};
-#pragma unroll
-    for (int r = 0; args.normalizes && scale != 0 && r < kLaneRows; ++r) {
-      for (float part : shared.to_later[row + TileRow(r)]) along[r] += part;
-      const float inverse_norm = factors[row + TileRow(r)] / scale;
-      along[r] *= inverse_norm * inverse_norm;
+    for (int n = 0; head > first_head && n < kSliceTiles * kLaneElements; ++n) {
+      const int d = n / kLaneElements, e = n % kLaneElements;
+      asked[d].x[e] += q_grad[d].x[e], written[d].x[e] += k_grad[d].x[e];
+    }
+    if (head + 1 == end_head) {
+      finish(asked, q, shared.q_factors, args.scale, args.q_grad);
+      return finish(written, k, shared.k_factors, 1, args.k_grad);
     }
 #pragma unroll
-    for (int d = 0; d < kSliceTiles; ++d) {
-      const Accumulator x = ValuesOf(heads.template Load<Side::kLeft>(row, first_d + d * kTile));
-#pragma unroll
-      for (int e = 0; e < kLaneElements; ++e) gradient[d].x[e] -= along[RowSlot(e)] * x.x[e];
-      keys_of(static_cast<T*>(to)).Write(row, first_d + d * kTile, gradient[d]);
-    }
-  };
-  finish(q_grad, q, shared.q_factors, args.scale, args.q_grad);
-  finish(k_grad, k, shared.k_factors, 1, args.k_grad);
+    for (int d = 0; d < kSliceTiles; ++d) q_grad[d] = asked[d], k_grad[d] = written[d];
+  }
 }
 
 }  // namespace
@@ -278,12 +337,13 @@ void DeltaRuleBackward(const Device& device, const DeltaBackwardArgs& args) {
   ScanForGradients(device, args, whole);
   VisitFloat(args.dtype, [&](auto type) {
     using T = decltype(type);
-    static_assert(sizeof(Shared<T>) <= kPortableSharedBytes);
+    static_assert(kStagesOf<T> >= 2);
     const Kept<T> forward = KeptBy<T>(args, false);
     const unsigned blocks =
         Blocks(int64_t{args.sequences.count} * forward.chunks * args.key_heads, 1);
-    Launch(GradientsKernel<T>, {blocks, kThreads, sizeof(Shared<T>)}, device, args, forward,
-           KeptBy<T>(args, true), whole);
+    Launch(GradientsKernel<T>,
+           {blocks, Shared<T>::kAllWarps * kWarpSize, Shared<T>::Bytes(kStagesOf<T>)}, device, args,
+           forward, KeptBy<T>(args, true), whole);
   });
 }
 
