@@ -107,7 +107,7 @@ JK_DEVICE Tile<BFloat16> HalfOf(const Values* rows, int half) {
 }
 
 // Lane's runs of one step, times its chunks of x. `offsets` is where each token's first one lies.
-template <typename F, int kTokenTiles>
+template <typename F, bool kNarrow, int kTokenTiles>
 JK_DEVICE void AddStep(Accumulator (&sums)[kTokenTiles][kRowTiles],
                        const StoredRun<F> (&runs)[kLaneLines], const Values* x,
                        const int (&offsets)[kTokenTiles * kLaneRows]) {
@@ -121,11 +121,12 @@ JK_DEVICE void AddStep(Accumulator (&sums)[kTokenTiles][kRowTiles],
       Values tokens[kLaneRows];
 #pragma unroll
       for (int slot = 0; slot < kLaneRows; ++slot)
-        tokens[slot] = x[offsets[t * kLaneRows + slot] ^ chunk];
+        tokens[slot] = kNarrow && slot ? tokens[0] : x[offsets[t * kLaneRows + slot] ^ chunk];
 #pragma unroll
       for (int i = 0; i < 2 * kRowTiles; ++i) {
         const int half = i / kRowTiles, r = i % kRowTiles;
-        Mma(sums[t][r], HalfOf(weights + r * kLaneRows, half), HalfOf(tokens, half));
+        Mma<BFloat16, kNarrow>(sums[t][r], HalfOf(weights + r * kLaneRows, half),
+                               HalfOf(tokens, half));
       }
     }
   }
@@ -157,7 +158,7 @@ JK_DEVICE void FinishSums(const ProductJob& job, const Plan& plan, const InputNo
   }
 }
 
-template <int kTokenTiles>
+template <int kTokenTiles, bool kNarrow>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     FewTokensKernel(const ProductJob job, const Plan plan, const InputNorm norm) {
   AdmitNextKernel();
@@ -213,7 +214,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
         x = input.Finish(plan, norm, stage++);
         if (stage * plan.stage_rounds < plan.rounds) input.Start(job, plan, norm, stage);
       }
-      AddStep(sums, runs, x, offsets);
+      AddStep<F, kNarrow>(sums, runs, x, offsets);
       if (!kHoldsTwo && !is_last) read(round + 1);
     }
   });
@@ -243,9 +244,9 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 // many tiles there are, smaller blocks share them out more evenly.
 Plan MakePlan(const ProductJob& job, int tokens) {
   const int64_t shares = job.UsualRowTiles(tokens) * CeilDiv(job.outputs, kWarpLines);
-  const int64_t units = Multiprocessors() * (job.groups.starts ? 4 : 1);
-  const int warps = job.groups.starts ? kMaxWarps / 4 : kMaxWarps,
-            steps = CeilDiv(job.inputs, kStepRuns * kRun);
+  const int blocks_each = job.groups.starts ? 4 : 1;
+  const int64_t units = Multiprocessors() * blocks_each;
+  const int warps = kMaxWarps / blocks_each, steps = CeilDiv(job.inputs, kStepRuns * kRun);
   Plan plan{int(CeilDiv(shares, CeilDiv(shares, units * warps) * units)), 0, tokens};
   plan.row_warps = Min(plan.row_warps, CeilDiv(job.outputs, kWarpLines));
   plan.splits = Max(Min(warps / plan.row_warps, steps), 1);
@@ -268,12 +269,15 @@ Plan MakePlan(const ProductJob& job, int tokens) {
 void FewTokensProduct(const Device& device, ProductJob job, const InputNorm& norm) {
   RequireAligned(job.down.dense.data, norm.weight.data);
   // Groups are uneven, so their tiles have room to spare.
-  const int wanted = job.groups.starts ? Min(job.groups.rows, Max(job.UsualRows() * 3 / 2, kTile))
-                                       : job.UsualRows();
+  const int wanted = job.groups.starts
+                         ? Min(job.groups.rows, Max(job.UsualRows() * 3 / 2, kTile / 2))
+                         : job.UsualRows();
   const Plan plan = MakePlan(
       job, job.groups.starts && wanted > kTile ? kGpuFewTokens : Min(wanted, kGpuFewTokens));
   const unsigned blocks = job.SetTile(plan.tokens, plan.row_warps * kWarpLines);
-  LaunchEarly(plan.tokens > kTile ? FewTokensKernel<2> : FewTokensKernel<1>,
+  LaunchEarly(plan.tokens > kTile ? FewTokensKernel<2, false>
+              : plan.tokens <= 8  ? FewTokensKernel<1, true>
+                                  : FewTokensKernel<1, false>,
               {blocks, unsigned(plan.row_warps * plan.splits * kWarpSize), plan.SharedBytes()},
               device, job, plan, norm);
 }

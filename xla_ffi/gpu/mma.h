@@ -78,8 +78,8 @@ JK_DEVICE Tile<T> ToTile(Accumulator values) {
   return tile;
 }
 
-// c += a · bᵀ. Every lane of the warp must call it.
-template <typename T>
+// c += a · bᵀ. Every lane of the warp must call it. If kNarrow, c's last 8 columns may be left.
+template <typename T, bool kNarrow = false>
 JK_DEVICE void Mma(Accumulator& c, const Tile<T>& a, const Tile<T>& b) {
   if constexpr (std::is_same_v<T, float>) {
     // The products left out are below 2^-24 of the result. The matrix units truncate their sums,
@@ -101,7 +101,7 @@ JK_DEVICE void Mma(Accumulator& c, const Tile<T>& a, const Tile<T>& b) {
       : "r"(a.pairs[0]), "r"(a.pairs[1]), "r"(a.pairs[2]), "r"(a.pairs[3]), "r"(b.pairs[half]), \
         "r"(b.pairs[half + 2]))
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int half = 0; half < 2 - kNarrow; ++half) {
       float* d = c.x + 4 * half;
       if constexpr (std::is_same_v<T, BFloat16>) {
         JK_MMA("bf16");
@@ -125,7 +125,7 @@ JK_DEVICE void Mma(Accumulator& c, const Tile<T>& a, const Tile<T>& b) {
     c = BitCast<Accumulator>(d);
 #elif defined(JK_EMULATOR)
     if constexpr (kWarpSize == 32) {
-      for (int half = 0; half < 2; ++half) {
+      for (int half = 0; half < 2 - kNarrow; ++half) {
         const uint32_t columns[] = {b.pairs[half], b.pairs[half + kLanePairs / 2]};
         emulator::MmaM16N8K16<T>(c.x + 4 * half, a.pairs, columns);
       }

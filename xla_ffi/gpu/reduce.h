@@ -33,6 +33,14 @@ JK_DEVICE T WarpReduce(T value, Combine combine, int lanes = kWarpSize) {
   return value;
 }
 
+JK_DEVICE int32_t WarpMax(int32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0u, value);
+#else
+  return WarpReduce(value, [](int32_t a, int32_t b) { return Max(a, b); });
+#endif
+}
+
 // Over the blockDim.x threads of a row of the block: a power of two below a warp, or whole warps.
 // The whole block must call it.
 template <typename T, typename Combine>

@@ -16,6 +16,7 @@ JK_INLINE int WordsOfWarp(const RouteArgs& args) { return 2 * args.experts + arg
 
 JK_DEVICE void Score(const RouteArgs& args, int64_t token, float* scores) {
   float max = -Infinity(), sum = 0;
+#pragma unroll 4
   for (int i = threadIdx.x; i < args.experts; i += kWarpSize) {
     const float x = args.logits[token * args.experts + i];
     scores[i] = args.sigmoid ? 1 / (1 + expf(-x)) : x, max = fmaxf(max, x);
@@ -35,8 +36,8 @@ JK_DEVICE int TakeBest(int32_t* ranks, int count) {
   for (int i = threadIdx.x; i < count; i += kWarpSize) {
     if (ranks[i] > own) own = ranks[i], index = i;
   }
-  const int32_t best = WarpReduce(own, [](int32_t a, int32_t b) { return Max(a, b); });
-  index = WarpReduce(own == best ? index : INT32_MAX, Least{});
+  const int32_t best = WarpMax(own);
+  index = -WarpMax(own == best ? -index : -INT32_MAX);
   if (index % kWarpSize == threadIdx.x) ranks[index] = kExcluded;
   return index;
 }
@@ -62,14 +63,18 @@ JK_DEVICE void Forward(const RouteArgs& args, int64_t token, const float* scores
   SyncWarp();
   const int64_t first = token * args.top_k;
   float sum = kLeastScoreSum;
+  int own = 0;  // The lane's first choice, which it need not wait to read back.
+#pragma unroll 1
   for (int k = 0; k < args.top_k; ++k) {
     const int id = TakeBest(ranks, args.experts);
     sum += scores[id];
+    if (k == threadIdx.x) own = id;
     if (k % kWarpSize == threadIdx.x) args.ids[first + k] = id;
   }
   const float factor = args.renormalize ? 1 / sum : 1;
   for (int k = threadIdx.x; k < args.top_k; k += kWarpSize) {
-    args.weights[first + k] = scores[args.ids[first + k]] * factor * args.scale;
+    args.weights[first + k] =
+        scores[k < kWarpSize ? own : args.ids[first + k]] * factor * args.scale;
   }
 }
 
