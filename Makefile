@@ -80,7 +80,8 @@ test-emulated: programs = -emulated
 test-emulated: emulator
 	JAXKERNELS_EMULATE=64 JAXKERNELS_FIRST_SEED=3 $(cached) $(pytest) $(emulated_tests)
 	JAXKERNELS_EMULATE=32 JAXKERNELS_FIRST_SEED=6 $(cached) $(pytest) $(emulated_tests)
-emulated_tests = $(op_tests) tests/emulator tests/core/test_backends.py tests/core/test_sharding.py
+emulated_tests = $(op_tests) tests/emulator tests/core/test_backends.py tests/core/test_sharding.py \
+  tests/models/test_exact.py
 
 # The slow checks. Each is a target of its own.
 slow := test-large test-deep test-isas test-sanitized test-neon test-installs

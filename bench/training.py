@@ -87,7 +87,7 @@ class Step:
         return run, np.array(run()[:2])
 
 
-def _seconds_a_step(run: timing.Repeated) -> float:
+def seconds_a_step(run: timing.Repeated) -> float:
     """As in a training loop, the host prepares a step while the device runs the one before."""
     state, *constants = run.args
     loss, _, state = run.program(state, *constants)
@@ -134,8 +134,7 @@ def prepare(
             raise AssertionError(f"no peer agrees: {peers.failed}")
         # They take turns, since a GPU slows as it nears its power limit.
         turns = [
-            {"ours": _seconds_a_step(run), **peers.each(_seconds_a_step, runs)}
-            for _ in range(TURNS)
+            {"ours": seconds_a_step(run), **peers.each(seconds_a_step, runs)} for _ in range(TURNS)
         ]
         times = {key: statistics.median(turn[key] for turn in turns) for key in turns[-1]}
         temporaries = {

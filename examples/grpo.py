@@ -39,18 +39,22 @@ def batch_of(prompts: list[list[int]], groups: list[list[models.Completion]]) ->
 
 # Donating the model lets its frozen weights pass through the step without a copy.
 @nnx.jit(donate_argnames=("model", "optimizer"))
-def train_step(model: models.Decoder, optimizer: nnx.Optimizer, batch: dict) -> None:
+def train_step(model: models.Decoder, optimizer: nnx.Optimizer, batch: dict) -> jax.Array:
+    """Returns how far any importance ratio was from 1."""
     with models.lora_disabled(model):
         base = model.logprobs(batch["tokens"])
 
-    def loss(model: models.Decoder) -> jax.Array:
+    def loss(model: models.Decoder) -> tuple[jax.Array, jax.Array]:
         logprobs, advantages = model.logprobs(batch["tokens"]), batch["advantages"]
         ratio = jnp.exp(logprobs - batch["sampled"])
         gain = jnp.minimum(ratio * advantages, ratio.clip(1 - CLIP, 1 + CLIP) * advantages)
         kl = jnp.exp(base - logprobs) - (base - logprobs) - 1
-        return (KL_WEIGHT * kl - gain).mean(where=batch["is_new"])
+        drift = jnp.abs(ratio - 1).max(where=batch["is_new"], initial=0)
+        return (KL_WEIGHT * kl - gain).mean(where=batch["is_new"]), drift
 
-    optimizer.update(model, nnx.grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam))(model))
+    gradients, drift = nnx.grad(loss, argnums=nnx.DiffState(0, nnx.LoRAParam), has_aux=True)(model)
+    optimizer.update(model, gradients)
+    return drift
 
 
 def train(
@@ -58,8 +62,8 @@ def train(
     tokenizer: models.Tokenizer,
     learning_rate: float,
     reward: Callable[[int, str], float] = correctness,
-) -> Iterator[float]:
-    """Yields each iteration's mean reward."""
+) -> Iterator[tuple[float, float]]:
+    """Yields each iteration's mean reward, and what `train_step` returns."""
     models.add_lora(model, 8, targets=["q_proj", "v_proj"], alpha=16, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.adam(learning_rate), wrt=nnx.LoRAParam)
     for iteration in itertools.count():
@@ -76,8 +80,7 @@ def train(
         )
         advantages = (rewards - rewards.mean(1)[:, None]) / (rewards.std(1)[:, None] + 1e-4)
         batch = batch_of(prompts, groups) | {"advantages": advantages.reshape(-1, 1)}
-        train_step(model, optimizer, batch)
-        yield float(rewards.mean())
+        yield float(rewards.mean()), float(train_step(model, optimizer, batch))
 
 
 def main(argv: Sequence[str] | None = None) -> list[float]:
@@ -87,9 +90,13 @@ def main(argv: Sequence[str] | None = None) -> list[float]:
     parser.add_argument("--learning-rate", type=float, default=3e-4)
     args = parser.parse_args(argv)
 
-    model, tokenizer, rewards = models.load(args.model), models.load_tokenizer(args.model), []
-    for reward in itertools.islice(train(model, tokenizer, args.learning_rate), args.iterations):
-        print(f"iteration {len(rewards)}: mean reward {reward:.2f}", flush=True)
+    # Exact, so that the trainer sees the very probabilities with which the samples were drawn.
+    model, rewards = models.load(args.model, exact=True), []
+    iterations = train(model, models.load_tokenizer(args.model), args.learning_rate)
+    for reward, drift in itertools.islice(iterations, args.iterations):
+        print(
+            f"iteration {len(rewards)}: mean reward {reward:.2f}, ratios 1 ± {drift:g}", flush=True
+        )
         rewards.append(reward)
     return rewards
 

@@ -140,6 +140,11 @@ def _can_be_step(equation: JaxprEqn) -> bool:
     return not any(map(jax.export.is_symbolic_dim, sizes))
 
 
+def _is_bookkeeping(arguments: Sequence[Any]) -> bool:
+    """Whether a call takes only indices, and none from a step. XLA merges the repeats of those."""
+    return all(not isinstance(a, _Pending) and a.dtype == jnp.int32 for a in arguments)
+
+
 def _is_view(equation: JaxprEqn) -> bool:
     """Whether its result is its operand's bytes in the same order."""
     name, params = equation.primitive.name, equation.params
@@ -171,7 +176,7 @@ class _Joiner:
 
     def __call__(self, equation: JaxprEqn, arguments: list[Any]) -> Sequence[Any]:
         self.index += 1
-        if _can_be_step(equation):
+        if _can_be_step(equation) and not _is_bookkeeping(arguments):
             return self._add_step(equation, arguments)
         if _is_view(equation) and isinstance(arguments[0], _Pending):
             return [arguments[0]._replace(shape=_shape(equation.outvars[0]))]

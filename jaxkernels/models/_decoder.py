@@ -1,7 +1,9 @@
 """The model, built from its family's description of each layer."""
 
 import dataclasses
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ from jax.typing import ArrayLike
 import jaxkernels as jk
 from jaxkernels import blocks
 from jaxkernels._core import Checker, Implementation, saturate_indices
+from jaxkernels._core.exactness import THROUGHOUT, checked_exact, refuse
 from jaxkernels._flax import as_labels, default_positions
 from jaxkernels.blocks._head import logits_of
 from jaxkernels.blocks._stream import AnyNorm, Norm, branch_off
@@ -24,10 +27,21 @@ from jaxkernels.nnx._decoder import Remat
 from jaxkernels.nnx._experts import RouterLoad, balance_loss
 from jaxkernels.nnx._fsdp import gather_in_place, gathered
 from jaxkernels.nnx._layers import as_norm, as_projection, sharded_param
+from jaxkernels.ops.attention.shared import check_exact_heads
 from jaxkernels.reference.precision import widen
 
 _init = nnx.initializers.normal(0.02)
 _IGNORED = -100
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _heeding_exact(method: _Method) -> _Method:
+    @functools.wraps(method)
+    def heeding(model: "Decoder", *args: Any, **options: Any) -> Any:
+        with THROUGHOUT(model.exact):
+            return method(model, *args, **options)
+
+    return cast(_Method, heeding)
 
 
 class Decoder(nnx.Module):
@@ -35,6 +49,8 @@ class Decoder(nnx.Module):
 
     `dtype` is the activations' type, and `param_dtype` by default. For tensor parallelism,
     `shard_axis` names a mesh axis and `shards` is its size.
+
+    With `exact`, `logprobs` and `rollout` give the same bits for the same tokens.
     """
 
     rope: RotaryEmbedding
@@ -43,6 +59,7 @@ class Decoder(nnx.Module):
     logit_softcap: float | None = None
     layer_ropes: tuple[str, ...] | None = None  # the name of each layer's table, if they differ
     fsdp_axis: str | None = None  # `load` sets it
+    exact = False
 
     def __init__(
         self,
@@ -54,6 +71,7 @@ class Decoder(nnx.Module):
         shards: int = 1,
         shard_axis: str | None = None,
         implementation: Implementation = None,
+        exact: bool = False,
         rngs: nnx.Rngs,
     ):
         blueprint = blueprint_of(config)
@@ -64,6 +82,9 @@ class Decoder(nnx.Module):
         self.dtype = jnp.dtype(param_dtype if dtype is None else dtype)
         self.shard_axis = shard_axis
         self.implementation = implementation
+        self.exact = checked_exactness(
+            Checker("Decoder"), exact, config, self.dtype, shards, implementation
+        )
         common: dict[str, Any] = dict(
             dtype=self.dtype, param_dtype=param_dtype, implementation=implementation, rngs=rngs
         )
@@ -115,7 +136,7 @@ class Decoder(nnx.Module):
         """
         stream = self._dense_pass(tokens, positions, as_labels(segment_ids))
         # Training's largest array is widened afterwards, which XLA fuses into the loss.
-        return widen(self._logits(stream, None, self.dtype))
+        return widen(self._capped(self._logits(stream, None, self.dtype)))
 
     def hidden(
         self,
@@ -127,6 +148,7 @@ class Decoder(nnx.Module):
         stream = self._dense_pass(tokens, positions, as_labels(segment_ids))
         return self._normed(stream, as_norm(self.norm, stream.base))
 
+    @_heeding_exact
     def logprobs(
         self,
         tokens: jax.Array,
@@ -213,6 +235,12 @@ class Decoder(nnx.Module):
 
         Recurrent layers keep the state of sequence i at `state_slots[i]`, or by default at i.
         """
+        return self._capped(self._step(tokens, positions, pages, state_slots))
+
+    def _step(
+        self, tokens: jax.Array, positions: jax.Array, pages: blocks.Pages, state_slots: Any = None
+    ) -> jax.Array:
+        """`step`, before the soft cap."""
         if state_slots is not None and not any(map(_is_recurrent, self.layers)):
             raise ValueError("step: state_slots is for a model with recurrent layers")
         last = None if pages.query_starts is None else pages.query_starts[1:] - 1
@@ -228,6 +256,10 @@ class Decoder(nnx.Module):
         for layer in layers:
             layer.load = nnx.data(RouterLoad(jnp.zeros((2, layer.num_experts))))
         return model, layers
+
+    def _capped(self, logits: jax.Array) -> jax.Array:
+        cap = self.logit_softcap
+        return logits if cap is None else cap * jnp.tanh(widen(logits) / cap)
 
     def _normed(self, stream: blocks.Stream, norm: AnyNorm) -> jax.Array:
         return branch_off(stream, norm).normed().astype(self.dtype)
@@ -282,6 +314,7 @@ class Decoder(nnx.Module):
         gather_in_place(head, self.fsdp_axis)
         return as_projection(head)
 
+    @_heeding_exact
     def _layers(
         self, tokens: jax.Array, positions: jax.Array, state_slots: Any = None, **context: Any
     ) -> blocks.Stream:
@@ -300,11 +333,10 @@ class Decoder(nnx.Module):
             stream = layer(stream, getattr(self, rope), positions, **context, **own)
         return stream
 
+    @_heeding_exact
     def _logits(self, stream: blocks.Stream, index: jax.Array | None, dtype: Dtype) -> jax.Array:
         norm = self._last_norm(stream)
         logits = logits_of(stream, norm, self._head(), index, dtype, self.implementation)
-        if self.logit_softcap is not None:
-            logits = self.logit_softcap * jnp.tanh(widen(logits) / self.logit_softcap)
         # On an Explicit mesh, neither sampling nor a loss's gather takes a split vocabulary.
         sharding = jax.typeof(logits).sharding
         *token_axes, vocab_axis = sharding.spec
@@ -312,6 +344,27 @@ class Decoder(nnx.Module):
             return logits
         with jax.sharding.use_abstract_mesh(sharding.mesh):
             return jax.sharding.reshard(logits, jax.P(*token_axes, None))
+
+
+def checked_exactness(
+    check: Checker,
+    exact: Any,
+    config: Config,
+    dtype: Any,
+    shards: int,
+    implementation: Implementation,
+) -> bool:
+    if not checked_exact(check, exact, implementation, dtype)["exact"]:
+        return False
+    if shards > 1:
+        refuse(check, "tensor parallelism; to use the mesh for data, load with shard_axis=False")
+    for layer in blueprint_of(config).layers:
+        if layer.latent:
+            refuse(check, "latent attention")
+        if layer.delta_net or layer.output_gate:
+            refuse(check, "recurrent layers, or the gated attention between them")
+    check_exact_heads(check, config.head_dim)
+    return True
 
 
 def _is_recurrent(layer: Any) -> bool:

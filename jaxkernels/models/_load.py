@@ -18,7 +18,7 @@ import jaxkernels as jk
 from jaxkernels._core import Checker, Implementation
 from jaxkernels.models._checkpoint import Parameter, by_part, by_shard, open_checkpoint
 from jaxkernels.models._config import MAX_POSITIONS, Config
-from jaxkernels.models._decoder import Decoder, decoder_block, set_ropes
+from jaxkernels.models._decoder import Decoder, checked_exactness, decoder_block, set_ropes
 from jaxkernels.models._families import blueprint_of
 from jaxkernels.models._families.family import Layer
 from jaxkernels.models._formats import fp8, peft
@@ -45,6 +45,7 @@ def load(
     param_dtype: Dtype | None = None,
     fsdp_axis: str | None = None,
     adapter: Source | None = None,
+    exact: bool = False,
 ) -> Decoder:
     """Load a Llama, Mistral, Phi-3, Qwen2, Qwen3 or Gemma 3 model, or a vision model's text part.
 
@@ -67,6 +68,7 @@ def load(
       param_dtype: of the dense weights alone, such as float32 to train with bfloat16 activations.
       fsdp_axis: a data axis of `mesh` over which the weights are split too, and gathered for use.
       adapter: a PEFT folder or hub id, for `load_adapter`. One in `source` is always used.
+      exact: make the log-probs of `rollout` and of `model.logprobs` the same to the bit.
     """
     check = Checker("load")
     check.implementation(implementation)
@@ -99,6 +101,7 @@ def load(
     shards = 1 if mesh is None or tensor_axis is None else mesh.shape[tensor_axis]
 
     activations = dtype or (jnp.bfloat16 if quantize else checkpoint.dtype)
+    exact = checked_exactness(check, exact, config, activations, shards, implementation)
     model = _skeleton(
         config,
         dtype=activations,
@@ -108,6 +111,7 @@ def load(
         shard_axis=tensor_axis,
         implementation=implementation,
     )
+    model.exact = exact
     matched = checkpoint.match(model)
     for message in checkpoint.warnings:
         warnings.warn(message, stacklevel=2)

@@ -1,11 +1,12 @@
 """Log-probabilities from logits that are at hand: a sampler's, or one chunk of the loss's."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxkernels._core import Implementation, Op, Shaped, like
+from jaxkernels._core import CONSTANTS, Implementation, Op, Shaped, like
 from jaxkernels.reference import logprobs as reference
 
 RESULTS = ("logprob", "lse", "entropy")
@@ -20,6 +21,16 @@ def _shapes(logits: Shaped, **_: Any) -> dict[str, Shaped]:
 def _backward_shapes(logits: Shaped, temperature: Shaped | None, dtype: str, **_: Any) -> Any:
     gradients = {"logits_grad": like(logits, dtype=dtype), "temperature_grad": temperature}
     return _shapes(logits) | gradients
+
+
+def gpu_scratch(targets: Shaped, vocabulary: int) -> Shaped:
+    """For the sums over each part of each row."""
+    parts = -(-vocabulary // CONSTANTS["head_part_columns"])
+    return jax.ShapeDtypeStruct((math.prod(targets.shape) * (4 * parts + 2) + 1,), jnp.float32)
+
+
+def _scratch(backend: str, logits: Shaped, targets: Shaped, **_: Any) -> dict[str, Shaped]:
+    return {} if backend == "cpu" else {"scratch": gpu_scratch(targets, logits.shape[-1])}
 
 
 def gradients(
@@ -52,6 +63,7 @@ LOGPROBS = Op(
     results=dict.fromkeys(RESULTS, "..."),
     shapes=_shapes,
     reference=reference.logprobs,
+    scratch=_scratch,
 )
 
 LOGPROBS_BACKWARD = Op(
@@ -64,8 +76,12 @@ LOGPROBS_BACKWARD = Op(
 
 
 def logprobs_of(
-    logits: jax.Array, ids: jax.Array, temperature: jax.Array | None, implementation: Implementation
+    logits: jax.Array,
+    ids: jax.Array,
+    temperature: jax.Array | None,
+    softcap: float | None,
+    implementation: Implementation,
 ) -> jax.Array:
-    """`log_softmax(logits / temperature)` at `ids`, for float32 logits."""
-    arguments = dict(logits=logits, targets=ids, temperature=temperature, softcap=None)
+    """What `linear_logprobs` gives, from the float32 logits of its product."""
+    arguments = dict(logits=logits, targets=ids, temperature=temperature, softcap=softcap)
     return LOGPROBS(**arguments, implementation=implementation)[0]

@@ -123,13 +123,16 @@ def test_the_lora_example_learns_and_saves(capsys, tmp_path):
 
 def test_a_second_iteration_of_the_grpo_example_compiles_and_copies_nothing():
     example = runpy.run_path(EXAMPLES / "grpo.py")
-    model, tokenizer = models.load(DATA / "qwen3"), models.load_tokenizer(DATA / "qwen3")
+    model, tokenizer = (
+        models.load(DATA / "qwen3", exact=True),
+        models.load_tokenizer(DATA / "qwen3"),
+    )
     iterations = example["train"](
         model, tokenizer, learning_rate=0.01, reward=lambda _, text: len(text)
     )
 
     def snapshot():
-        next(iterations)
+        assert next(iterations)[1] == 0  # Every importance ratio is exactly 1.
         gc.collect()
         frozen = jax.tree.leaves(nnx.state(model, nnx.Not(nnx.LoRAParam)))
         return [x.unsafe_buffer_pointer() for x in frozen], sum(x.nbytes for x in jax.live_arrays())
@@ -143,9 +146,10 @@ def test_a_second_iteration_of_the_grpo_example_compiles_and_copies_nothing():
 
 
 @pytest.mark.large
-def test_the_grpo_example_raises_the_reward_of_smollm2():
+def test_the_grpo_example_raises_the_reward_of_smollm2(capsys):
     rewards = runpy.run_path(EXAMPLES / "grpo.py")["main"]([])
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.3
+    assert capsys.readouterr().out.count("ratios 1 ± 0\n") == len(rewards)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3"])

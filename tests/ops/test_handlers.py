@@ -18,8 +18,8 @@ from tests.support import SEEDS, odd_shapes
 
 # Buffers with an axis that nothing else in the call determines, or that may have room to spare.
 ELASTIC = (
-    r".* (table|block_tables|(extra_)?(cache|indices)|scratch|partials|logits|mask|states)|argmax x"
-    "|causal_conv1d weight"
+    r".* (table|block_tables|(extra_)?(cache|indices)|scratch|partials|plan|matrices|logits"
+    "|mask|states)|argmax x|causal_conv1d weight"
 )
 # Those whose type may not matter. `after` is there only so that XLA puts the call after it.
 UNTYPED = r".* (after|scratch)"

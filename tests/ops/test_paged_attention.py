@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import jax
@@ -6,6 +7,8 @@ import numpy as np
 import pytest
 
 import jaxkernels as jk
+from jaxkernels.ops.attention.pieces import SHARES_PAGES
+from tests import emulator
 from tests.support.attention_oracle import (
     LAYOUTS,
     TOLERANCE,
@@ -363,3 +366,25 @@ def test_a_page_past_element_two_to_the_31(layout, queries):
         )
 
     assert_attention_close(run(), problem.oracle())
+
+
+@pytest.mark.parametrize("window", [None, 200])
+def test_decode_that_looks_for_shared_pages_plans_once_for_all_layers(window):
+    """Two runs of sequences start alike, and one of them parts within a piece."""
+    problem = random_problem([300, 270, 257, 1, 0, 140, 290, 128])
+    problem.tables[1:3, :16] = problem.tables[0, :16]
+    problem.tables[6, :7] = problem.tables[5, :7]
+    problem.options["window"] = window
+
+    @jax.jit
+    @jk.fuse
+    def two_layers(q, *batch):
+        first = jk.paged_attention(q, *batch, return_lse=True, window=window)
+        return first, jk.paged_attention(first[0], *batch, window=window)
+
+    arguments = problem.q, problem.cache(), problem.tables, problem.lengths
+    with SHARES_PAGES(True):
+        program = two_layers.lower(*arguments).compile()
+    plans = re.findall(r'custom_call_target="\w*plan_pieces', program.as_text())
+    assert len(plans) == bool(emulator.LANES or jax.default_backend() == "gpu")
+    assert_attention_close(program(*arguments)[0], problem.oracle())

@@ -82,8 +82,9 @@ class Draw:
             options["mrope_interleaved"], tokens = self.flag(), (3, *tokens)
         return (self.indices(11, *tokens), table), options
 
-    def cache(self, pages, page_size, kv_heads, head_dim):
-        dtype = jnp.dtype(self.one_of("float8_e4m3fn", self.dtype, self.dtype, "float8_e4m3fnuz"))
+    def cache(self, pages, page_size, kv_heads, head_dim, fp8_too=True):
+        dtype = self.one_of("float8_e4m3fn", self.dtype, self.dtype, "float8_e4m3fnuz")
+        dtype = jnp.dtype(dtype if fp8_too else self.dtype)
         can_split = head_dim * dtype.itemsize % 16 == 0
         layout = self.one_of("heads_first", "tokens_first", *["split"] * can_split)
         k, v = normal(self.rng, (2, pages, page_size, kv_heads, head_dim), dtype)
@@ -254,6 +255,24 @@ def attention(d):
     return function, (q, k, v, ids, mask, d.maybe(d.weight(q.shape[-2])))
 
 
+def _exactly(function):
+    """The references are never exact."""
+    return lambda *args, implementation: function(
+        *args, implementation=implementation, exact=implementation == "native"
+    )
+
+
+def attention_exact(d):
+    q, k, v = (x[..., :256] for x in _dense_attention(d)[:3])
+    ids = d.maybe(np.sort(d.indices(3, *q.shape[:-2])) % 2) if q.shape[-3] == k.shape[-3] else None
+    options = d.score_options()
+
+    def function(q, k, v, ids, sinks, **more):
+        return jk.attention(q, k, v, segment_ids=ids, sinks=sinks, **options, **more)
+
+    return _exactly(function), (q, k, v, ids, d.maybe(d.weight(q.shape[-2])))
+
+
 def dot_product_attention(d):
     q, k, v, mask = _dense_attention(d)
     options = {"is_causal": d.flag(), "local_window_size": d.one_of((20, 3), None, 0, (0, 70))}
@@ -267,27 +286,35 @@ def dot_product_attention(d):
     return function, (q, k, v, mask, *lengths)
 
 
-def paged_attention(d, is_latent=False):
+def paged_attention(d, is_latent=False, is_exact=False):
     (heads, kv_heads), size = d.heads(), d.one_of(*HEAD_SIZES, 1, *[512, 576, 600] * is_latent)
     sequences, page_size = d.integer(1, 4), d.one_of(5, 1, 3, 16, 33, 64)
     max_pages, options = -(-d.one_of(70, 1, 17, 300, 1100) // page_size), d.score_options()
     tokens = d.maybe(d.one_of(*SIZES[:-4]))
     starts = tokens and np.sort(np.append(np.int32(0), d.indices(tokens + 1, sequences)))
 
-    def function(q, cache, tables, lengths, starts, slopes, sinks, implementation):
-        more = {"query_starts": starts, "alibi_slopes": slopes, "sinks": sinks, "return_lse": True}
-        more["implementation"] = implementation
+    size = min(size, 256) if is_exact else size
+
+    def function(q, cache, tables, lengths, starts, slopes, sinks, **more):
+        more |= {"query_starts": starts, "alibi_slopes": slopes, "sinks": sinks, "return_lse": True}
         return jk.paged_attention(q, cache, tables, lengths, **options, **more)
 
     return function, (
         d.floats(tokens or sequences, heads, size),
-        d.latent_cache(9, page_size, size) if is_latent else d.cache(9, page_size, kv_heads, size),
+        d.latent_cache(9, page_size, size)
+        if is_latent
+        else d.cache(9, page_size, kv_heads, size, not is_exact),
         d.indices(9, sequences, max_pages),
         d.indices(max_pages * page_size + 1, sequences),
         starts,
         d.maybe(np.abs(d.weight(heads)) / 8),
         d.maybe(d.weight(heads)),
     )
+
+
+def paged_attention_exact(d):
+    function, args = paged_attention(d, is_exact=True)
+    return _exactly(function), args
 
 
 def latent_attention(d):
@@ -453,6 +480,11 @@ def linear(d):
     return _linear(d, lambda rows: d.weight(rows, d.one_of(*WIDTHS[:-1])) / 8)
 
 
+def linear_exact(d):
+    function, args = d.one_of(linear_transposed, linear)(d)
+    return _exactly(function), args
+
+
 def linear_quantised(d):
     return _linear(d, d.quantized, allow_int8=not d.flag())
 
@@ -575,10 +607,10 @@ SMOOTH += [geglu, attention, dot_product_attention, dsv4_q_norm_rope, linear, li
 SMOOTH += [linear_transposed, linear_fp8, linear_logprobs, linear_cross_entropy]
 SMOOTH += [route, experts, ragged_dot]
 QUANTISED = [linear_quantised, linear_fp8]
-SMOOTH += [causal_conv1d, gated_delta_rule]
+SMOOTH += [causal_conv1d, gated_delta_rule, attention_exact, linear_exact]
 DRAWS = [*SMOOTH, argmax, sample, rope_qkv_to_cache, write_kv, paged_attention, dsv4_indexer_q]
 DRAWS += [dsv4_k_norm_rope_store, dsv4_read_cache, dsv4_sparse_attention]
-DRAWS += [latent_attention, write_latent, causal_conv1d_step]
+DRAWS += [paged_attention_exact, latent_attention, write_latent, causal_conv1d_step]
 DRAWS += [gated_delta_rule_step, gated_delta_net_step]
 DRAWS += [quantize, dequantize, embedding, linear_fused]
 

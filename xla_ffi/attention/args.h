@@ -1,6 +1,7 @@
 // Attention over a paged cache.
 #pragma once
 
+#include "attention/pieces.h"
 #include "common/device.h"
 #include "common/paged_cache.h"
 
@@ -55,6 +56,11 @@ struct AttentionArgs {
   int table_width = 1, capacity = 0;
   const int32_t* starts = nullptr;  // [batches, sequences + 1]; null gives each one token
   int decode_queries = 1;           // Sequences with more go to prefill.
+  bool exact = false;
+
+  // Packed sequences are one batch, whose tables share `capacity` entries. Only the first `*live`
+  // of them have queries. With a window, each token may say which key is its first.
+  const int32_t *table_starts = nullptr, *live = nullptr, *first_keys = nullptr;
 
   float scale, softcap = 0;
   int window = INT32_MAX;
@@ -63,8 +69,14 @@ struct AttentionArgs {
   // Sized by Python. Scratch has a row for each worker; partials hold the sums of split contexts.
   float *scratch = nullptr, *partials = nullptr;
   int64_t scratch_rows = 0, scratch_floats = 0, partial_floats = 0;
+  // With a plan, a GPU decodes by the pieces of pieces.h, and cuts no prefill.
+  void* plan = nullptr;
+  int64_t plan_bytes = 0;
+  bool may_share = false;  // whether the plan may put several sequences in a tile
 
   JK_INLINE int AllSequences() const { return batches * sequences; }
+  // Of each batch. It reads the device's memory.
+  JK_INLINE int LiveSequences() const { return live ? Min<uint32_t>(*live, sequences) : sequences; }
   bool MayPrefill() const { return starts && sequences > 0 && tokens > decode_queries; }
 
   // Malformed starts give sequences that stay within their own batch.
@@ -78,8 +90,8 @@ struct AttentionArgs {
     } else {
       sequence.first_token = s, sequence.queries = 1;
     }
-    const int length = lengths[s];
-    sequence.bad = length < 0 || length > capacity;
+    const int length = lengths[s], skipped = table_starts ? table_starts[s] : 0;
+    sequence.bad = length < 0 || skipped < 0 || length > capacity - skipped;
     sequence.length = sequence.bad ? 0 : length;
     return sequence;
   }
@@ -90,11 +102,13 @@ struct AttentionArgs {
   }
 
   JK_INLINE int PageOf(int sequence, int column) const {
-    return tables[int64_t{sequence} * table_width + column];
+    return tables[(table_starts ? table_starts[sequence] : int64_t{sequence} * table_width) +
+                  column];
   }
 
   // The query at `position` sees the keys from FirstKey up to EndKey.
-  JK_INLINE int FirstKey(int position) const {
+  JK_INLINE int FirstKey(int token, int position) const {
+    if (first_keys) return Max(Min(first_keys[token], position), 0);
     return position < window ? 0 : position - window + 1;
   }
   JK_INLINE int EndKey(int position) const { return Max(position + 1, 0); }
@@ -104,11 +118,13 @@ struct AttentionArgs {
     const int rows = Min(max_rows, sequence.queries * group - first_row);
     const int origin = sequence.length - sequence.queries;
     const bool one = sequence.queries == 1;
-    const int first = origin + (one ? 0 : first_row / group);
-    const int last = origin + (one ? 0 : (first_row + rows - 1) / group);
-    return {s,           kv_head,         sequence.first_token, origin,         first_row,
-            rows,        FirstKey(first), EndKey(last),         FirstKey(last), EndKey(first),
-            sequence.bad};
+    const int first = one ? 0 : first_row / group, last = one ? 0 : (first_row + rows - 1) / group;
+    QueryBlock block{s, kv_head, sequence.first_token, origin, first_row, rows};
+    block.begin = FirstKey(sequence.first_token + first, origin + first);
+    block.clear_begin = FirstKey(sequence.first_token + last, origin + last);
+    block.end = EndKey(origin + last), block.clear_end = EndKey(origin + first);
+    block.bad = sequence.bad;
+    return block;
   }
 
   // Prefill finds its blocks of `rows` rows without a plan from the host. Sequence s owns the
@@ -145,5 +161,7 @@ struct AttentionArgs {
 void ReadAttentionArgs(const Call& call, AttentionArgs& args);
 
 void Attend(const Device& device, const AttentionArgs& args);
+// Writes `plan`. It needs no queries, results or keys.
+void PlanPieces(const Device& device, const AttentionArgs& args);
 
 }  // namespace jk

@@ -123,7 +123,7 @@ RowTerms::RowTerms(const AttentionArgs& args, const QueryBlock& block)
     : args_(args), block_(block) {
   for (int i = 0; i < kBlockRows; ++i) {
     const QueryRow row(args, block, Min(i, block.rows - 1));
-    begin_[i] = args.FirstKey(row.position), end_[i] = args.EndKey(row.position);
+    begin_[i] = args.FirstKey(row.token, row.position), end_[i] = args.EndKey(row.position);
     position_[i] = row.position;
     slope_[i] = args.slopes ? args.slopes[row.head] : 0;
   }

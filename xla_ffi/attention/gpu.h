@@ -75,6 +75,21 @@ void VisitFormat(const AttentionArgs& args, Visitor&& visit) {
   });
 }
 
+// The same for exact attention, which takes no FP8.
+template <typename Visitor>
+void VisitExactFormat(const AttentionArgs& args, Visitor&& visit) {
+  Require(!IsFp8(args.cache.dtype), "attention by pieces takes no FP8 cache");
+  VisitFormat(args, [&](auto format) {
+    if constexpr (!decltype(format)::kFp8) visit(format);
+  });
+}
+
+// Each of its kernels takes this many tiles of keys at a step, since a step shares one peak.
+template <typename F>
+inline constexpr int kExactKeyTiles = F::kFloat32       ? 1
+                                      : kWarpSize == 64 ? 2
+                                                        : 4;
+
 JK_DEVICE float ReadElement(const PagedArray& array, DType dtype, int64_t i) {
   if (dtype == DType::kFp8) return ToFloat(static_cast<const Fp8*>(array.data)[i]);
   if (dtype == DType::kFp8Fnuz) return ToFloat(static_cast<const Fp8Fnuz*>(array.data)[i]);

@@ -55,7 +55,8 @@ class PageReader {
   // copies.
   JK_DEVICE void Seek(int first_key) {
     first_key_ = first_key;
-    page_ = Live(OwnKey()) ? Page(OwnKey()) : -1;
+#pragma unroll
+    for (int i = 0; i < kLookups; ++i) pages_[i] = Live(OwnKey(i)) ? Page(OwnKey(i)) : -1;
     if (args_.transposed_values) {
       const int key = ColumnKey();
       column_page_ = key + kRun > block_.begin && key < block_.end ? Page(key) : -1;
@@ -64,8 +65,10 @@ class PageReader {
 
   JK_DEVICE void CopyKeys(char* to) const {
     if (!Copy(thread_).Active()) return;
-    const bool bad_page = Ballot(Live(OwnKey()) && !Exists(page_)) != 0;
-    if (args_.whole_key_chunks && !bad_page) return CopyChunks(args_.cache.k, {to});
+    bool bad_page = false;
+#pragma unroll
+    for (int i = 0; i < kLookups; ++i) bad_page |= Live(OwnKey(i)) && !Exists(pages_[i]);
+    if (Ballot(bad_page) == 0 && args_.whole_key_chunks) return CopyChunks(args_.cache.k, {to});
     CopyElements<true>(args_.cache.k, {to});
   }
 
@@ -94,9 +97,11 @@ class PageReader {
     return args_.PageOf(block_.sequence, args_.by_page_size.Quotient(key));
   }
   // The lanes of a row each look up the key of one pass, and tell the others where it lies.
-  static_assert(Copy::kPasses <= Copy::kLanesPerRow);
-  JK_DEVICE int OwnKey() const {
-    return first_key_ + Copy(thread_).Row(unsigned(thread_) % Copy::kPasses);
+  static constexpr int kLookupPasses = Min(Copy::kPasses, Copy::kLanesPerRow);
+  static constexpr int kLookups = Copy::kPasses / kLookupPasses;
+  JK_DEVICE int OwnKey(int lookup) const {
+    return first_key_ +
+           Copy(thread_).Row(lookup * kLookupPasses + unsigned(thread_) % kLookupPasses);
   }
   // Neighbouring threads take chunks that are neighbours in memory: along a page, then down it.
   JK_DEVICE int ColumnShift() const { return Min(args_.value_run_shift, kMaxColumnShift); }
@@ -118,11 +123,16 @@ class PageReader {
     const Copy copy(thread_);
     const int64_t first = array.Element(copy.byte / int{sizeof(T)});
     const int64_t step = array.Element(Rows::kPanelWidth / sizeof(T));
-    const long long own =
-        Exists(page_) ? reinterpret_cast<intptr_t>(Source(array, page_, OwnKey())) : 0;
+    long long own[kLookups];
+#pragma unroll
+    for (int i = 0; i < kLookups; ++i) {
+      own[i] =
+          Exists(pages_[i]) ? reinterpret_cast<intptr_t>(Source(array, pages_[i], OwnKey(i))) : 0;
+    }
 #pragma unroll
     for (int pass = 0; pass < Copy::kPasses; ++pass) {
-      const long long row = Shuffle(own, (Lane() & -Copy::kLanesPerRow) + pass);
+      const long long row =
+          Shuffle(own[pass / kLookupPasses], (Lane() & -Copy::kLanesPerRow) + pass % kLookupPasses);
 #pragma unroll
       for (int panel = 0; panel < Copy::kPanels; ++panel) {
         const bool inside = row && copy.Byte(panel) < args_.cache.head_dim * int{sizeof(T)};
@@ -181,7 +191,7 @@ class PageReader {
   const TiledArgs& args_;
   const QueryBlock& block_;
   const int thread_;
-  int first_key_ = 0, page_ = -1, column_page_ = -1;
+  int first_key_ = 0, pages_[kLookups], column_page_ = -1;
 };
 
 }  // namespace jk::gpu

@@ -1,4 +1,7 @@
 // The online softmax of 16 rows, on accumulator tiles. Scores are kept in units of log 2.
+//
+// Exact attention needs the same bits from every kernel that inlines this. So no product that meets
+// a sum is left for the compiler to fuse or not, and no row's arithmetic depends on another row.
 #pragma once
 
 #include "attention/gpu.h"
@@ -46,7 +49,22 @@ struct Normalizer {
   JK_DEVICE float Base() const { return peak == -Infinity() ? 0 : peak; }
   JK_DEVICE float Lse() const { return total == 0 ? -Infinity() : (peak + log2f(total)) * kLn2; }
   JK_DEVICE float Reciprocal(AnyFloats sinks, int head) const {
-    return FastDivide(1, sinks ? total + FastExp2(sinks[head] * kLog2E - peak) : total);
+    return FastDivide(1, sinks ? total + FastExp2(fmaf(sinks[head], kLog2E, -peak)) : total);
+  }
+
+  // The factors that bring two sums to one peak.
+  struct Blend {
+    float own, other;
+
+    JK_DEVICE float operator()(float a, float b) const { return fmaf(other, b, own * a); }
+  };
+
+  JK_DEVICE Blend Add(Normalizer other) {
+    const float old_peak = peak;
+    peak = fmaxf(old_peak, other.peak);
+    const Blend blend{FastExp2(old_peak - Base()), FastExp2(other.peak - Base())};
+    total = blend(total, other.total);
+    return blend;
   }
 };
 
@@ -87,24 +105,30 @@ struct TileSoftmax {
     bool huge = false;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      const float highest = RowMax(peak.of[r]) * scale.of[r];
+      const float highest = fmaf(RowMax(peak.of[r]), scale.of[r], 0);
       const bool raised = highest - rows[r].peak > kHeadroom;
       const float lowered = kLift && fabsf(highest) < kHugePeak ? highest - kLift : highest;
       decay.of[r] = raised ? FastExp2(rows[r].peak - lowered) : 1;
       if (raised) rows[r].peak = lowered;
       base[r] = rows[r].Base();
-      rows[r].total *= decay.of[r];
       huge |= fabsf(base[r]) > kHugePeak;
     }
     // The fused product below is exact and the peak is rounded. Here the gap would overflow.
-    if (Ballot(huge)) scale.Spend(scores);
+    if (Ballot(huge)) {
+      RowFactors early = RowFactors::All(1);
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) {
+        if (fabsf(base[r]) > kHugePeak) early.of[r] = scale.of[r], scale.of[r] = 1;
+      }
+      early.Spend(scores);
+    }
     // Added one by one, small weights would be lost in the total of a long context.
     float sum[kLaneRows] = {};
     ForElements(scores, [&](float& x, int r, int) {
       sum[r] += x = FastExp2(fmaf(x, scale.of[r], -base[r]));
     });
 #pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) rows[r].total += sum[r];
+    for (int r = 0; r < kLaneRows; ++r) rows[r].total = fmaf(rows[r].total, decay.of[r], sum[r]);
   }
 
   // Brings sums weighted before the last Absorb to its peaks.
@@ -121,7 +145,7 @@ struct TileSoftmax {
 
 // Applies the soft cap, ALiBi and masks to the scores of the block's rows from `first_row`. If that
 // needs no scale, it is left in `scale` for Absorb, which gets the product for nothing.
-template <bool kExact, int kTiles>
+template <bool kPrecise, int kTiles>
 JK_DEVICE void AdjustScores(const TiledArgs& args, const QueryBlock& block, int first_row,
                             int first_key, Accumulator (&scores)[kTiles], RowFactors& scale) {
   const bool masked = block.NeedsMask(first_key, kTiles * kTile);
@@ -133,8 +157,8 @@ JK_DEVICE void AdjustScores(const TiledArgs& args, const QueryBlock& block, int 
     const float cap = args.softcap * kLog2E, inverse = FastDivide(1, cap);
     ForElements(scores, [&](float& x, int, int) {
       // The quick form's error is 2e-7 of the cap, whatever x is.
-      x = kExact ? cap * tanhf(x * inverse)
-                 : cap - FastDivide(2 * cap, FastExp2(x * (2 * kLog2E * inverse)) + 1);
+      x = kPrecise ? cap * tanhf(x * inverse)
+                   : cap - FastDivide(2 * cap, FastExp2(x * (2 * kLog2E * inverse)) + 1);
     });
   }
   const int key = first_key + TileColumn(0);
@@ -148,13 +172,13 @@ JK_DEVICE void AdjustScores(const TiledArgs& args, const QueryBlock& block, int 
       slope[r] = args.slopes[rows[r].head] * kLog2E;
       distance[r] = key - rows[r].position;
     }
-    ForElements(scores, [&](float& x, int r, int c) { x += slope[r] * (distance[r] + c); });
+    ForElements(scores, [&](float& x, int r, int c) { x = fmaf(slope[r], distance[r] + c, x); });
   }
   if (masked) {
     int begin[kLaneRows], end[kLaneRows];
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      begin[r] = Max(args.FirstKey(rows[r].position), block.begin) - key;
+      begin[r] = Max(args.FirstKey(rows[r].token, rows[r].position), block.begin) - key;
       end[r] = Min(args.EndKey(rows[r].position), block.end) - key;
     }
     ForElements(scores, [&](float& x, int r, int c) { x = c < end[r] ? x : -Infinity(); });

@@ -27,6 +27,7 @@ struct ProductArgs {
   QuantizedMatrix quantized;
   bool transposed;  // Whether a group's matrix is [inputs, outputs].
   bool int8;        // Whether the CPU rounds x to int8.
+  bool exact;       // as for `linear`
   AnyFloats bias;
   float bias_share;
   const float* fill;  // If present, the value of y in the rows of no group.

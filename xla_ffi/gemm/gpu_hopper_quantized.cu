@@ -252,7 +252,7 @@ struct Choice {
     }
     // A cluster lies within one of the GPU's eight parts, so large ones leave some of each idle.
     const auto fits = [&](int blocks) { return tiles * blocks <= units - 8 * (blocks - 2); };
-    while (!job.groups.starts && splits < kMaxSplits && fits(splits + 1) &&
+    while (!job.groups.starts && !job.exact && splits < kMaxSplits && fits(splits + 1) &&
            job.inputs >= (splits + 1) * kMinSplitTerms)
       ++splits;
     const int64_t quads = CeilDiv(job.inputs, kQuadTerms * splits);

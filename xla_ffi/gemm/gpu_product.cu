@@ -22,7 +22,8 @@ void VisitProductType(DType activations, DType weight, Visitor visit) {
 void QuantizedProduct(const Device& device, const ProductJob& job, const InputNorm& norm) {
   RequireGpuLayout(job.across.quantized);
   Require(job.down.dense.dtype == DType::kBFloat16, "quantised weights take x in bfloat16");
-  const bool is_plain = !job.transposed && !job.output.fill;
+  // The kernel for few tokens takes the terms in an order of its own.
+  const bool is_plain = !job.transposed && !job.output.fill && !job.exact;
   if (is_plain && job.UsualRows() <= (norm.weight ? kGpuFewTokens : job.groups.starts ? 12 : kTile))
     return FewTokensProduct(device, job, norm);
   Require(!norm.weight, "too many tokens for a fused norm");

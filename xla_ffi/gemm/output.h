@@ -39,6 +39,7 @@ struct Output {
   const void* residual;
   Activation activation;
   int32_t half;
+  bool rounds_first;  // before the residual is added, as if by another kernel
   bool aligned, is_plain;
 
   // Call it once the rest is set.
@@ -63,7 +64,8 @@ struct Output {
         sums = sums + Read(bias, first, count) * bias_share;
         if (activation) up = up + Read(bias, first + half, count) * bias_share;
       }
-      if (residual) sums = sums + Read({residual, dtype}, at, count);
+      if (residual)
+        sums = (rounds_first ? Rounded<false>(sums) : sums) + Read({residual, dtype}, at, count);
     }
     if (y) Write<kPlain>(y, at, count, sums);
     if (!activation) return;

@@ -11,7 +11,7 @@ struct ProductJob {
   Output output;
   Groups groups;
   int32_t inputs, outputs;
-  bool transposed;
+  bool transposed, exact;
   int32_t tile_rows, tile_columns;
   Divisor row_divisor, packing_tiles, column_tiles;
   Bands bands;
@@ -20,13 +20,15 @@ struct ProductJob {
       : groups(args.groups),
         inputs(args.inputs),
         outputs(args.outputs),
-        transposed(args.transposed) {
+        transposed(args.transposed),
+        exact(args.exact) {
     down = Factor::Dense(args.x, groups.rows / args.order.copies.value, inputs, args.order);
     across = Factor::Dense(args.dense, groups.count * (transposed ? inputs : outputs),
                            transposed ? outputs : inputs);
     across.quantized = args.quantized, across.half = args.half;
     output = {args.dtype,      outputs,   args.y,       args.hidden,   args.order,      args.bias,
               args.bias_share, args.fill, groups.count, args.residual, args.activation, args.half};
+    output.rounds_first = exact;
     output.Plan();
   }
 

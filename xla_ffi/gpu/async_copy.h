@@ -40,7 +40,9 @@ JK_DEVICE void CopyChunkAsync(void* shared, const void* global, int bytes) {
 }
 
 // The same for data that is read once. It leaves the cache first, and so spares the code and the
-// small arrays of the kernels that come next.
+// small arrays of the kernels that come next. Do not use it where `shared` is a constant distance
+// into the block's memory for a whole warp: ptxas 13.0 then emits an illegal instruction, which
+// `cuobjdump -sass` shows as `desc[UR1]`.
 JK_DEVICE void CopyReadOnceAsync(void* shared, const void* global, int bytes) {
 #if defined(__CUDA_ARCH__)
   uint64_t policy;

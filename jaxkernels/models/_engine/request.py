@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkernels._core import Checker
+from jaxkernels._core.exactness import refuse
 from jaxkernels.arrays.kv_cache import FP8_DTYPES
 from jaxkernels.models._config import Config
 from jaxkernels.models._decoder import Decoder
@@ -65,6 +66,8 @@ def checked_request(
     cache_dtype = model.dtype if cache_dtype is None else check.dtype("cache_dtype", cache_dtype)
     if cache_dtype not in (model.dtype, *FP8_DTYPES):
         check.fail("cache_dtype", f"be FP8 or the model's {model.dtype}", cache_dtype, TypeError)
+    if model.exact and cache_dtype in FP8_DTYPES:
+        refuse(check, "FP8 caches")
 
     sequences: list[Sequence] = []
     for index, (row, names) in enumerate(zip(rows, name_pages(rows), strict=True)):

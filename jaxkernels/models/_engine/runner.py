@@ -125,7 +125,9 @@ class _Runner:
     def _decode(self, size: int) -> Call:
         count = self.sizes.steps_a_call
         rows = [scheduler.decode(count, size) for scheduler in self.schedulers]
-        return self._dispatch(self.steps.decode, rows, count=count)
+        return self._dispatch(
+            self.steps.decode, rows, count=count, shares=size >= self.sizes.sharing_batch
+        )
 
     def _dispatch(self, program: Any, rows: list[Rows], *arrays: Any, **options: Any) -> Call:
         numbers = np.full((len(rows), len(rows[0].seats)), -1)

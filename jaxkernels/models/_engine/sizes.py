@@ -1,12 +1,15 @@
 """The shapes of a request's programs. They are rounded up, so that requests can share programs."""
 
 import dataclasses
+import itertools
 import math
+import operator
 import os
 from typing import Any
 
 import jax
 
+from jaxkernels._core import CONSTANTS
 from jaxkernels.models._engine.pages import PAGE_SIZE, pages_for
 from jaxkernels.models._engine.request import Request
 from jaxkernels.models._engine.scheduler import Sequence
@@ -16,6 +19,7 @@ _CPU_SEATS, _ACCELERATOR_SEATS = 256, 1024  # the sequences that run at once
 _CPU_CHUNK, _ACCELERATOR_CHUNK, _MIN_CHUNK = 512, 2048, 16  # the tokens of a prefill call
 _TOKENS_A_ROW = 16  # and for so many of them, it has room for one sequence
 _MIN_PAGES = 64  # for each sequence, so that short conversations all share one program
+_MIN_SHARING = 32  # The shared pages of fewer rows stay in a GPU's cache anyway.
 _MIN_STEPS_TO_SHRINK = 32  # Fewer would not pay for compiling a smaller batch.
 # Dispatching a call's several hundred arguments can take as long as a GPU's step, and a fifth of a
 # small model's on a CPU. A large one there gains little, and its text would come in bursts.
@@ -32,6 +36,7 @@ class Sizes:
     chunks: tuple[int, ...]  # the tokens of a prefill call, rising
     chunk_rows: int
     steps_a_call: int
+    sharing_batch: float  # the smallest whose attention looks for pages that its rows share
 
     def batch_for(self, sequences: int) -> int:
         return next(size for size in self.batches if size >= sequences)
@@ -75,8 +80,10 @@ def sizes_for(
         )
 
     shrinks = request.max_new_tokens >= _MIN_STEPS_TO_SHRINK or pages < needed or seats < most
-    # Padding rows cost a CPU as much as real ones, and a GPU little.
-    smaller = _powers(1, seats - 1, 2 if on_cpu else 4) if shrinks else ()
+    # Padding rows cost a CPU as much as real ones, and a GPU little until there are many.
+    few = (4, 16) if seats > 128 else (1, 4, 16)  # Each size takes seconds to compile.
+    rows = _powers(1, seats, 2) if on_cpu else (*few, *_powers(64, seats, 2))
+    smaller = [size for size in rows if shrinks and size < seats]
     chunk = _CPU_CHUNK if on_cpu else _ACCELERATOR_CHUNK
     chunks = _powers(_MIN_CHUNK, chunk, 2)
     is_slow = on_cpu and sum(weight.nbytes for weight in weights) > _LARGE_ON_CPU
@@ -87,7 +94,19 @@ def sizes_for(
         chunks=chunks[::-3][1::-1] if few_chunks else chunks,
         chunk_rows=min(seats, max(chunk // _TOKENS_A_ROW, 1)),
         steps_a_call=1 if is_slow else _STEPS_A_CALL,
+        sharing_batch=_MIN_SHARING if not on_cpu and _share_much(request.sequences) else math.inf,
     )
+
+
+def _share_much(sequences: list[Sequence]) -> bool:
+    """Whether, halfway through, an eighth of the keys are in whole pieces of a neighbour's."""
+    piece = CONSTANTS["attention_first_piece_keys"] // PAGE_SIZE
+    # Pages have equal names only where all before them do.
+    shared = sum(
+        sum(map(operator.eq, a.page_names[piece - 1 :: piece], b.page_names[piece - 1 :: piece]))
+        for a, b in itertools.pairwise(sequences)
+    )
+    return 16 * shared * piece * PAGE_SIZE >= sum(len(s.prompt) + s.end for s in sequences)
 
 
 def _powers(first: int, limit: int, ratio: int) -> tuple[int, ...]:

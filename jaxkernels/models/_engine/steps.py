@@ -18,6 +18,7 @@ from jaxkernels.models._engine.request import Sampling
 from jaxkernels.models._engine.scheduler import NO_TOKEN, Chunk
 from jaxkernels.nnx import PagedCache, RecurrentState
 from jaxkernels.nnx._variables import copy_pages, copy_states
+from jaxkernels.ops.attention.pieces import SHARES_PAGES
 from jaxkernels.ops.logprobs import logprobs_of
 from jaxkernels.ops.sample import sample_by_bits
 
@@ -73,7 +74,10 @@ class Steps:
                 donate_argnums=1,
                 out_shardings=(state, replicas.everywhere),
             )
-            for program, options in ((self._prefill, "scores"), (self._decode, ("scores", "count")))
+            for program, options in (
+                (self._prefill, "scores"),
+                (self._decode, ("scores", "count", "shares")),
+            )
         )
         # Apart from `prefill`, where XLA would copy whole caches to keep this after their reads.
         self.copy = jax.jit(replicas.on_each(self._copy), donate_argnums=1, out_shardings=state)
@@ -103,9 +107,11 @@ class Steps:
         )
         return model
 
-    def _states_at(self, seats: jax.Array) -> dict[str, jax.Array]:
-        """No option for other models, whose `step` a subclass may have replaced."""
-        return {"state_slots": seats} if self.is_recurrent else {}
+    def _logits(self, model: Decoder, seats: jax.Array, *inputs: Any) -> jax.Array:
+        """Those of an exact model still lack their soft cap, which the loss's kernel must apply."""
+        # No option for other models, whose `step` a subclass may have replaced.
+        options: Any = {"state_slots": seats} if self.is_recurrent else {}
+        return (model._step if _caps_late(model) else model.step)(*inputs, **options)
 
     def _prefill(
         self,
@@ -121,7 +127,7 @@ class Steps:
         pages = blocks.Pages(
             chunk.slots, batch.block_tables, chunk.context_lens, chunk.query_starts
         )
-        logits = model.step(chunk.tokens, chunk.positions, pages, **self._states_at(chunk.seats))
+        logits = self._logits(model, chunk.seats, chunk.tokens, chunk.positions, pages)
         positions = chunk.context_lens
         if chunk.sources is not None:
             logits, positions = logits[chunk.sources], positions[chunk.sources]
@@ -140,11 +146,18 @@ class Steps:
         return state._replace(caches=jax.tree.leaves(nnx.state(model, nnx.Cache)))
 
     def _decode(
-        self, weights: list[jax.Array], state: State, batch: Batch, *, scores: bool, count: int
+        self,
+        weights: list[jax.Array],
+        state: State,
+        batch: Batch,
+        *,
+        scores: bool,
+        count: int,
+        shares: bool = False,
     ) -> tuple[State, Drawn]:
         """Draws `[count, rows]`, with NO_TOKEN for a sequence that has ended."""
         own = State(state.caches, state.tokens[batch.seats], state.positions[batch.seats])
-        step = functools.partial(self._step, weights, batch, scores)
+        step = functools.partial(self._step, weights, batch, scores, shares)
         if self.replicas.platform != "cpu" or self.replicas.count > 1:
             # With a fixed count, XLA need not read a condition back from the device.
             own, drawn = jax.lax.scan(lambda before, _: step(before), own, length=count)
@@ -164,7 +177,7 @@ class Steps:
         return _seated(state, batch, own), drawn
 
     def _step(
-        self, weights: list[jax.Array], batch: Batch, scores: bool, state: State
+        self, weights: list[jax.Array], batch: Batch, scores: bool, shares: bool, state: State
     ) -> tuple[State, Drawn]:
         is_active = state.tokens != NO_TOKEN
         column, offset = jnp.divmod(state.positions, PAGE_SIZE)
@@ -177,10 +190,11 @@ class Steps:
 
         @jk.fuse
         def draw() -> Drawn:
-            logits = model.step(tokens, state.positions, pages, **self._states_at(batch.seats))
+            logits = self._logits(model, batch.seats, tokens, state.positions, pages)
             return self._choose(model, logits, bits, batch, scores)
 
-        drawn = draw()
+        with SHARES_PAGES(shares):
+            drawn = draw()
         ids = jnp.where(is_active, drawn.ids, NO_TOKEN)
         caches = jax.tree.leaves(nnx.state(model, nnx.Cache))
         return State(caches, _unless_ended(batch, ids, positions), positions), drawn._replace(
@@ -193,14 +207,22 @@ class Steps:
         implementation, mesh = model.implementation, self.replicas.mesh
         if mesh is not None and mesh.auto_axes:
             logits = jax.lax.with_sharding_constraint(logits, self.replicas.everywhere)
+        capped = model._capped(logits) if _caps_late(model) else logits
         if batch.sampling is None:
-            ids, temperature = jk.argmax(logits, implementation=implementation), None
+            ids, temperature = jk.argmax(capped, implementation=implementation), None
         else:
             options = batch.sampling._asdict()
             del options["keys"], options["counters"]
-            ids = sample_by_bits(bits, logits, implementation, **options)
+            ids = sample_by_bits(bits, capped, implementation, **options)
             temperature = jnp.where(options["temperature"] > 0, options["temperature"], 1)
-        return Drawn(ids, logprobs_of(logits, ids, temperature, implementation) if scores else None)
+        if not scores:
+            return Drawn(ids, None)
+        softcap = model.logit_softcap if _caps_late(model) else None
+        return Drawn(ids, logprobs_of(logits, ids, temperature, softcap, implementation))
+
+
+def _caps_late(model: Decoder) -> bool:
+    return model.exact and model.logit_softcap is not None
 
 
 def _random_bits(batch: Batch, positions: jax.Array) -> jax.Array | None:

@@ -17,7 +17,8 @@ from jaxkernels._core import (
     public,
     saturate_indices,
 )
-from jaxkernels.ops.attention import cudnn, gpu, shared
+from jaxkernels._core.exactness import checked_exact, refuse
+from jaxkernels.ops.attention import cudnn, gpu, packed, shared
 from jaxkernels.reference.attention import attention as reference
 from jaxkernels.reference.precision import gradients, widen
 
@@ -54,11 +55,13 @@ def _run_kernel(backend: str, **arguments: Any) -> Any:
     return kernel(**arguments) if backend == "cpu" else gpu.forward(kernel, **arguments)
 
 
-def _lower(backend: str, drops_lse: bool, **arguments: Any) -> Any:
+def _lower(backend: str, drops_lse: bool, exact: bool | None = None, **arguments: Any) -> Any:
     out, lse = _shapes(**arguments).values()
     no_lse = jnp.full(lse.shape, -jnp.inf, lse.dtype)
     if 0 in arguments["k"].shape:
         return jnp.zeros(out.shape, out.dtype), no_lse
+    if exact and 0 not in out.shape:
+        return packed.forward(backend, **arguments)
     if cudnn.is_wanted(backend, drops_lse, **arguments) and (results := cudnn.run(**arguments)):
         return results[0], no_lse
     return _run_kernel(backend, **arguments)
@@ -73,7 +76,7 @@ def _sinks_grad(
     return -terms.sum(axis=range(lse.ndim - 1)).astype(sinks.dtype)
 
 
-def _qkv_grads(backend: str, drops_lse: bool, **arguments: Any) -> Any:
+def _qkv_grads(backend: str, drops_lse: bool, exact: bool | None = None, **arguments: Any) -> Any:
     if 0 in arguments["q"].shape + arguments["k"].shape:
         return [jnp.zeros_like(arguments[name]) for name in "qkv"]
     if cudnn.is_wanted(backend, drops_lse, **arguments):
@@ -90,7 +93,7 @@ def _lower_backward(backend: str, wrt: tuple[str, ...], **arguments: Any) -> Any
     return *_qkv_grads(backend, **arguments), _sinks_grad(**arguments) if "sinks" in wrt else None
 
 
-def _reference(*arrays: Any, drops_lse: bool, **arguments: Any) -> Any:
+def _reference(*arrays: Any, drops_lse: bool, exact: bool | None = None, **arguments: Any) -> Any:
     return reference.attention(*arrays, **arguments)
 
 
@@ -114,8 +117,9 @@ _BACKWARD = Op(
     lower=_lower_backward,
 )
 
-# Its options are `scale`, `softcap`, the band of `reference.visible_pairs`, and `drops_lse`, which
-# promises that the caller will not use that result. Only the reference takes a bias.
+# Its options are `scale`, `softcap`, `exact`, the band of `reference.visible_pairs`, and
+# `drops_lse`, which promises that the caller will not use that result. Only the reference takes a
+# bias.
 ATTENTION = Op(
     "attention",
     operands={**_OPERANDS, "bias": _OPERANDS["mask"]},
@@ -172,6 +176,7 @@ def attention(
     mask: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     return_lse: bool = False,
+    exact: bool = False,
     implementation: Implementation = None,
 ) -> Any:
     """Differentiable attention that stores no scores and repeats no keys.
@@ -191,6 +196,8 @@ def attention(
       sinks: `[H]`, one more logit in the softmax's denominator.
       return_lse: also return the float32 `[..., Tq, H]` log-sum-exp of the visible scores, without
         the sink.
+      exact: give the bits of `paged_attention`'s, however the sequences are batched and packed.
+        It is for causal attention with no `mask`, and heads of up to 256.
 
     Returns:
       An array like `q`. A query that sees no key gives zeros.
@@ -201,6 +208,11 @@ def attention(
     check.that(causal or window is None, "window", "be None unless causal", window)
     options = shared.score_options(check, q.shape[-1], scale, window, softcap)
     window = options.pop("window")
+    options |= checked_exact(check, exact, implementation, q.dtype)
+    if options["exact"]:
+        shared.check_exact_heads(check, max(q.shape[-1], v.shape[-1]))
+        if mask is not None or not causal:
+            refuse(check, "a mask or causal=False; segment_ids and window are covered")
     ids = None
     if segment_ids is not None:
         lengths = q.shape[-3], k.shape[-3]
@@ -218,7 +230,6 @@ def attention(
         right=0 if check.flag("causal", causal) else None,
         align_ends=True,
         drops_lse=not check.flag("return_lse", return_lse),
-        implementation=implementation,
         **options,
     )
     return (out, lse) if return_lse else out

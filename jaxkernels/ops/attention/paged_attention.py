@@ -7,9 +7,16 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxkernels._core import CONSTANTS, Checker, Implementation, Op, Shaped, like, public
-from jaxkernels.arrays.kv_cache import CACHE_AXES, INFERENCE_ONLY, KVCache, cache_arguments
+from jaxkernels._core.exactness import checked_exact, refuse
+from jaxkernels.arrays.kv_cache import (
+    CACHE_AXES,
+    FP8_DTYPES,
+    INFERENCE_ONLY,
+    KVCache,
+    cache_arguments,
+)
 from jaxkernels.arrays.latent_cache import LatentCache, latent_rows
-from jaxkernels.ops.attention import shared
+from jaxkernels.ops.attention import pieces, shared
 from jaxkernels.reference.attention import paged_attention as reference
 
 _GPU_BLOCKS = 1024  # more than any GPU runs at once
@@ -52,13 +59,24 @@ def _scratch(
     return scratch
 
 
-def _kv_scratch(backend: str, v_cache: Shaped, layout: Any, **rest: Any) -> dict[str, Shaped]:
+def _sizes(v_cache: Shaped, layout: Any, **_: Any) -> dict[str, Any]:
     cache = KVCache.tree_unflatten(layout, (None, v_cache, None, None))
     tile_dim = max(CONSTANTS["attention_narrowest_tile"], 1 << (cache.head_dim - 1).bit_length())
-    sizes: Any = {"kv_heads": cache.num_kv_heads, "page_size": cache.page_size}
-    return _scratch(
-        backend, **sizes, tile_dim=min(tile_dim, CONSTANTS["attention_widest_tile"]), **rest
-    )
+    tile_dim = min(tile_dim, CONSTANTS["attention_widest_tile"])
+    return {"kv_heads": cache.num_kv_heads, "page_size": cache.page_size, "tile_dim": tile_dim}
+
+
+def _lower(backend: str, shares_pages: bool | None = None, **arguments: Any) -> Any:
+    is_empty = 0 in arguments["q"].shape + arguments["context_lens"].shape
+    if backend != "cpu" and not is_empty and (arguments.get("exact") or shares_pages):
+        return pieces.attend(**_sizes(**arguments), **arguments)
+    return _PAGED_ATTENTION.call_kernel(backend, **arguments)
+
+
+def _reference(
+    exact: bool | None = None, shares_pages: bool | None = None, **arguments: Any
+) -> Any:
+    return reference.paged_attention(**arguments)
 
 
 def _latent_scratch(backend: str, cache: Shaped, **rest: Any) -> dict[str, Shaped]:
@@ -78,17 +96,18 @@ def _op(name: str, cache_axes: dict[str, Any], **functions: Any) -> Op:
         operands={"q": "... _ G _", **cache_axes, **batch, "alibi_slopes": "G", "sinks": "G"},
         results={"out": "... _ G _", "lse": "... _ G"},
         no_derivative=INFERENCE_ONLY,
-        read_early=tuple(batch),
+        read_early=(*batch, "plan"),
         **functions,
     )
 
 
-_PAGED_ATTENTION = _op(
+_PAGED_ATTENTION: Op = _op(
     "paged_attention",
     CACHE_AXES,
     shapes=shared.out_and_lse,
-    reference=reference.paged_attention,
-    scratch=_kv_scratch,
+    reference=_reference,
+    scratch=lambda backend, **arguments: _scratch(backend, **_sizes(**arguments), **arguments),
+    lower=_lower,
 )
 _LATENT_ATTENTION = _op(
     "latent_attention",
@@ -113,6 +132,7 @@ def paged_attention(
     softcap: float | None = None,
     sinks: ArrayLike | None = None,
     return_lse: bool = False,
+    exact: bool = False,
     implementation: Implementation = None,
 ) -> Any:
     """Causal attention of new tokens, which are already in `cache`, over their sequences.
@@ -132,6 +152,8 @@ def paged_attention(
       softcap: turns a score `z` into `softcap · tanh(z / softcap)`.
       sinks: `[H]`, one more logit in the softmax's denominator.
       return_lse: also return the float32 `[T, H]` log-sum-exp of the scores, without the sink.
+      exact: a query's result is the same to the bit in any batch, chunk and page size, and in
+        `attention`. It is for a `KVCache` that is not FP8, with heads of up to 256.
 
     Returns:
       An array like `q`, or `(out, lse)`. A query that sees no key gives zeros and `-inf`; one that
@@ -140,13 +162,26 @@ def paged_attention(
     check = Checker("paged_attention")
     q = check.floats("q", q)
     check.that(q.ndim == 3, "q", "be [tokens, heads, head_dim]", f"shape {q.shape}")
+    exactness = checked_exact(check, exact, implementation, q.dtype)
     if isinstance(cache, LatentCache):
+        if exactness.pop("exact"):
+            refuse(check, "latent attention")
         op = _LATENT_ATTENTION
-        stored = {"cache": latent_rows(check, cache, q.dtype), "value_dim": cache.value_dim}
+        stored: dict[str, Any] = {
+            "cache": latent_rows(check, cache, q.dtype),
+            "value_dim": cache.value_dim,
+        }
         shared.check_heads(check, q, 1, cache.dim)
     else:
         op, stored = _PAGED_ATTENTION, cache_arguments(check, cache, q.dtype)
         shared.check_heads(check, q, cache.num_kv_heads, cache.head_dim)
+        if exactness["exact"]:
+            shared.check_exact_heads(check, cache.head_dim)
+            if cache.dtype in FP8_DTYPES:
+                refuse(check, "FP8 caches")
+        stored["shares_pages"] = (
+            query_starts is None and pieces.can_share(q.shape[1], cache)
+        ) or None
 
     tables = check.indices("block_tables", block_tables)
     check.that(tables.ndim == 2, "block_tables", "be [sequences, max_pages]", tables.shape)
@@ -167,7 +202,7 @@ def paged_attention(
         query_starts=starts,
         alibi_slopes=check.weight("alibi_slopes", alibi_slopes, q.shape[1]),
         sinks=check.weight("sinks", sinks, q.shape[1]),
-        implementation=implementation,
+        **exactness,
         **stored,
         **shared.score_options(check, q.shape[-1], scale, window, softcap),
     )

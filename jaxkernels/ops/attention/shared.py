@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxkernels._core import CONSTANTS, Checker, Shaped, like
+from jaxkernels._core.exactness import refuse
 
 _LONGEST_WINDOW = 2**31 - 1
+WIDEST_EXACT_HEAD = 256
 
 
 def score_scale(check: Checker, scale: float | None, head_dim: int) -> float:
@@ -33,6 +35,11 @@ def check_heads(
     check.that(fits, name, f"have a multiple of the {num_kv_heads} KV heads", f"shape {q.shape}")
     fits = q.shape[-1] == head_dim and head_dim > 0
     check.that(fits, name, f"have the keys' head size, {head_dim}, above 0", f"shape {q.shape}")
+
+
+def check_exact_heads(check: Checker, head_dim: int) -> None:
+    if head_dim > WIDEST_EXACT_HEAD:
+        refuse(check, f"heads larger than {WIDEST_EXACT_HEAD}, and these have {head_dim}")
 
 
 def out_and_lse(q: Shaped, **_: Any) -> dict[str, Shaped]:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkernels._core import Checker, Implementation, public
+from jaxkernels._core.exactness import checked_exact, refuse, refuse_split
 from jaxkernels._core.invocation import usual_promotion
 from jaxkernels.arrays.block_formats import Planes
 from jaxkernels.arrays.quantized_tensor import QuantizedTensor, planes_of
@@ -50,6 +51,7 @@ def experts(
     residual: ArrayLike | None = None,
     shards: int = 1,
     allow_int8: bool | None = None,
+    exact: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array:
     """For each token, the sum over `k` of `weights[k] · down[e] @ activation(gate_up[e] @ x)`.
@@ -68,6 +70,7 @@ def experts(
       residual: like `x`, and added last.
       shards: the rows of `gate_up` are so many pairs of halves, so that devices can split `F`.
       allow_int8: as in `linear`. Only the CPU rounds to int8 here.
+      exact: a token's result is the same to the bit among any others, whichever experts they use.
 
     Returns:
       An array like `x`, differentiable in every float argument.
@@ -89,7 +92,13 @@ def experts(
     residual = None if residual is None else check.matching("residual", residual, x)
 
     arrays = [value for value in (first | second).values() if isinstance(value, jax.Array)]
-    splits_experts = any(may_be_split(array, 0) for array in arrays)
+    exactness = checked_exact(check, exact, implementation, x.dtype)
+    if exactness["exact"]:
+        if shards > 1:
+            refuse(check, "tensor parallelism, and shards is not 1")
+        for array in arrays:
+            refuse_split(check, "the experts", array, 0)
+    splits_experts = not exactness["exact"] and any(may_be_split(array, 0) for array in arrays)
     may_sum = splits_experts or shards > 1
     # Partial sums cross devices unrounded.
     summed = wide_dtype(x.dtype) if may_sum else x.dtype
@@ -107,6 +116,6 @@ def experts(
         activation=coefficients(check, activation),
         dtype=summed.name,
         keeps_halves=False,
-        implementation=implementation,
+        **exactness,
     )
     return (y + residual.astype(summed) if may_sum and residual is not None else y).astype(x.dtype)

@@ -31,6 +31,7 @@ class Groups(NamedTuple):
     order: jax.Array | None = None
     ids: jax.Array | None = None
     fill: jax.Array | None = None  # the result for rows in no group, which are otherwise not set
+    exact: bool | None = None
 
     @staticmethod
     def sorted(backend: str, count: int, ids: jax.Array) -> "Groups":
@@ -90,6 +91,7 @@ class Groups(NamedTuple):
             transposed=transposed,
             qtype=stack["qtype"],
             int8=int8,
+            exact=self.exact,
             bias_share=None if bias is None else bias_share,
             **gating or {},
         )

@@ -119,6 +119,7 @@ def _lower(backend: str, **arguments: Any) -> tuple[jax.Array, jax.Array | None]
         groups = Groups(backend, count, ids.shape, ids=ids)
     else:
         groups = Groups.sorted(backend, count, ids)
+    groups = groups._replace(exact=arguments.get("exact"))
     first = groups.product(
         x,
         _stack("gate_up", arguments),

@@ -157,9 +157,13 @@ def _backward(
     skips_ignored: bool,
     ahead: bool = False,
     z_loss: float | None = None,
+    exact: bool | None = None,
     **weight: Any,
 ) -> tuple[jax.Array | None, ...]:
-    """With `ahead` it gives the forward results too, so nothing is multiplied twice."""
+    """With `ahead` it gives the forward results too, so nothing is multiplied twice.
+
+    `exact` promises nothing about gradients.
+    """
     shapes = _backward_shapes(wrt, ahead, **weight)
     tokens = {name: weight.pop(name) for name in ("x", "targets", "temperature", *COTANGENTS)}
     dtype, wide = tokens["x"].dtype, _wide_dtype(tokens["x"])

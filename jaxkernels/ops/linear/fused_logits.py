@@ -1,15 +1,14 @@
 """A GPU's product that turns logits into log-probabilities before they reach memory."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxkernels._core import CONSTANTS, Shaped, call_handler, like
+from jaxkernels._core import Shaped, call_handler, like
 from jaxkernels.ops.linear.product import has_fast_gemm
 from jaxkernels.ops.linear.weights import weight_shape
-from jaxkernels.ops.logprobs import RESULTS
+from jaxkernels.ops.logprobs import RESULTS, gpu_scratch
 from jaxkernels.reference.precision import widen
 
 
@@ -32,9 +31,8 @@ def logprobs(
     """The results of `LOGPROBS`. With `has_gradient`, the logits' is `factors · logits_grad`."""
     dense, transposed, targets = weight["weight"], bool(weight["transposed"]), tokens["targets"]
     vocabulary, each_row = weight_shape(**weight)[0], like(targets, dtype=jnp.float32)
-    parts = -(-vocabulary // CONSTANTS["head_part_columns"])
     results: dict[str, Any] = dict.fromkeys(RESULTS, each_row)
-    results["scratch"] = like(each_row, shape=(math.prod(targets.shape) * (4 * parts + 2) + 1,))
+    results["scratch"] = gpu_scratch(targets, vocabulary)
     if has_gradient:
         rows = jnp.take(dense.T if transposed else dense, targets[..., 0], 0, mode="clip")
         tokens["guesses"] = (widen(x) * widen(rows)).sum(-1)

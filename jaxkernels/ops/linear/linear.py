@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkernels._core import Checker, Implementation, Op, Shaped, public
+from jaxkernels._core.exactness import THROUGHOUT, checked_exact, refuse_split
 from jaxkernels.ops.linear import product, weights
 from jaxkernels.ops.linear.weights import Weight, weight_axes, weight_shape
 from jaxkernels.ops.rms_norm import rms_norm
@@ -26,7 +27,11 @@ _HOPPER_NORMED_VALUES, _HOPPER_NORMED_TOKENS = 2**23, 16
 def _has_fused_kernel(x: Shaped, weight: Any, **planes: Any) -> bool:
     """Where this is false, a GPU's GEMM is faster."""
     tokens, (rows, width) = product.tokens_of(x), weight_shape(weight, **planes)
-    if jax.export.is_symbolic_dim(tokens) or planes["transposed"] or not tokens * rows * width:
+    if jax.export.is_symbolic_dim(tokens) or not tokens * rows * width:
+        return False
+    if planes.get("exact"):
+        return width == x.shape[-1] and tokens <= _MAX_FUSED_TOKENS
+    if planes["transposed"]:
         return False
     if weight is None:
         return width == x.shape[-1] and tokens <= min(product.quantized_tokens(), _MAX_FUSED_TOKENS)
@@ -44,7 +49,8 @@ def _fuses(x: jax.Array, weight: dict[str, Any]) -> bool:
 
 def fuses(x: jax.Array, weight: Weight) -> bool:
     """Whether, for the tokens and type of `x`, a norm, activation and residual share one kernel."""
-    return _fuses(x, weights.product_arguments(Checker("linear"), x, weight, False, None))
+    arguments = weights.product_arguments(Checker("linear"), x, weight, False, None)
+    return _fuses(x, arguments | {"exact": THROUGHOUT.value})
 
 
 def _fused_shapes(x: Shaped, activation: Any, dtype: str, **weight: Any) -> Any:
@@ -81,6 +87,8 @@ def _fused_scratch(backend: str, x: Shaped, norm: Any, activation: Any, **rest: 
 
 
 def _fuses_norm(x: Shaped, norm: Shaped, qtype: str | None, **rest: Any) -> bool:
+    if rest.get("exact"):  # A kernel with the norm in it rounds at other places.
+        return False
     if product.tokens_of(x) == 1 and (qtype is None or product.rounds_to_int8("cuda", x, **rest)):
         return True
     is_narrow = x.dtype == jnp.bfloat16 and (qtype is not None or norm.dtype == x.dtype)
@@ -138,6 +146,7 @@ def linear(
     residual: ArrayLike | None = None,
     allow_int8: bool | None = None,
     transposed: bool = False,
+    exact: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array:
     """`x[..., in] @ weight[out, in].T + bias`, for a dense array or a `QuantizedTensor`.
@@ -155,6 +164,8 @@ def linear(
         Turn it off if a few of its channels are far larger than their neighbours. By
         default it is on, unless `default_allow_int8` says otherwise.
       transposed: `weight` is a dense `[in, out]` array, as Flax stores it. It is not copied.
+      exact: a token's result is the same to the bit among any number of others. It also equals
+        that of the norm, product, activation and addition as separate calls.
     """
     check = Checker("linear")
     x = check.floats("x", x, min_rank=1)
@@ -178,10 +189,22 @@ def linear(
         residual = check.floats("residual", residual, dtype=jnp.dtype(dtype))
         check.shape("residual", residual, (*x.shape[:-1], rows // 2 if gating else rows))
 
+    arguments |= checked_exact(check, exact, implementation, x.dtype, dtype)
+    implementation, exact = arguments.pop("implementation"), arguments["exact"]
+    if exact:
+        refuse_split(check, "the last axis of x", x, -1)
+        refuse_split(
+            check, "the weight's inputs", weights.matrix_of(**arguments), int(not transposed)
+        )
+
     others = [a for a in (arguments["bias"], norm, residual) if a is not None]
     double = "float64" in (dtype, x.dtype.name)
     wanted = gating or norm is not None or residual is not None
-    whole = shards == 1 and not any(weights.may_be_split(a, -1) for a in others)
+    whole = (
+        shards == 1
+        and not (gating and transposed)
+        and not any(weights.may_be_split(a, -1) for a in others)
+    )
     if wanted and whole and not double and _fuses(x, arguments):
         added, residual = (None, residual) if gating else (residual, None)
         fusion = dict(
@@ -190,7 +213,8 @@ def linear(
         y = _LINEAR_FUSED(x=x, **arguments, **fusion, dtype=dtype, implementation=implementation)
     else:
         # Partial sums cross devices unrounded, and kernels write no float64.
-        summed = "float32" if _splits_input(x, arguments) or dtype == "float64" else dtype
+        is_partial = not exact and _splits_input(x, arguments)
+        summed = "float32" if is_partial or dtype == "float64" else dtype
         summed = "float64" if x.dtype == jnp.float64 else summed
         if norm is not None:
             x = rms_norm(x, norm, eps=eps, weight_offset=norm_offset, implementation=implementation)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkernels._core import Checker, Implementation, public
+from jaxkernels._core.exactness import checked_exact, refuse_split
 from jaxkernels._core.gradients_ahead import gradients_ahead
 from jaxkernels._core.invocation import usual_promotion
 from jaxkernels._core.sharding.explicit_splits import mesh_axes
@@ -44,13 +45,9 @@ def _for_each_token(check: Checker, name: str, value: Any, x: jax.Array) -> jax.
     return check.broadcast(name, array.astype(wide), x.shape[:-1])
 
 
-def _matrix(weight: Any, codes: Any, **_: Any) -> jax.Array:
-    return codes if weight is None else weight
-
-
 def _parts(x: jax.Array, transposed: bool | None, **weight: Any) -> int:
     """Enough parts for any way in which devices may split the vocabulary."""
-    matrix, axis = _matrix(**weight), 1 if transposed else 0
+    matrix, axis = weights.matrix_of(**weight), 1 if transposed else 0
     sharding, tokens = jax.typeof(matrix).sharding, jax.typeof(x).sharding.spec.partitions
     names = {*mesh_axes(sharding.spec.partitions[axis]), *sharding.mesh.auto_axes}
     names.difference_update(*map(mesh_axes, tokens))
@@ -61,7 +58,7 @@ def _sums(
     x: jax.Array, targets: jax.Array, temperature: Any, skips_ignored: bool, **rest: Any
 ) -> tuple[jax.Array, ...]:
     """Each token's log-probability, log-sum-exp and entropy."""
-    parts, targets = _parts(x, **rest), targets[..., None]
+    parts, targets = 1 if rest.get("exact") else _parts(x, **rest), targets[..., None]
     temperature = None if temperature is None else temperature[..., None]
     if parts == 1:
         results = FORWARD(
@@ -97,18 +94,17 @@ def _linear_logprobs(
     softcap: float | None,
     wanted: tuple[bool, bool],
     transposed: bool,
+    exact: bool,
     implementation: Implementation,
 ) -> Any:
     check = Checker("linear_logprobs")
     arguments = _arguments(check, x, weight, targets, softcap, transposed)
     if temperature is not None:
         temperature = _for_each_token(check, "temperature", temperature, arguments["x"])
-    logprob, *others = _sums(
-        **arguments,
-        temperature=temperature,
-        skips_ignored=not any(wanted),
-        implementation=implementation,
-    )
+    arguments |= checked_exact(check, exact, implementation, arguments["x"].dtype)
+    if arguments["exact"]:
+        refuse_split(check, "the vocabulary", weights.matrix_of(**arguments), int(transposed))
+    logprob, *others = _sums(**arguments, temperature=temperature, skips_ignored=not any(wanted))
     extras = [value for value, is_wanted in zip(others, wanted, strict=True) if is_wanted]
     return (logprob, *extras) if extras else logprob
 
@@ -123,6 +119,7 @@ def linear_logprobs(
     return_lse: bool = False,
     return_entropy: bool = False,
     transposed: bool = False,
+    exact: bool = False,
     implementation: Implementation = None,
 ) -> Any:
     """`log_softmax(z)[target]` in float32, for `z = linear(x, weight)`, which is never held whole.
@@ -136,6 +133,7 @@ def linear_logprobs(
       return_lse: also return `logsumexp(z)`.
       return_entropy: also return the entropy of `softmax(z)`.
       transposed: `weight` is a dense `[W, V]` array, as Flax stores it.
+      exact: a token's results are the same to the bit among any number of others.
 
     Returns:
       An array `[...]`, or a tuple of it and those asked for. All are differentiable.
@@ -157,6 +155,7 @@ def linear_logprobs(
         softcap=softcap,
         wanted=(check.flag("return_lse", return_lse), check.flag("return_entropy", return_entropy)),
         transposed=transposed,
+        exact=exact,
         implementation=implementation,
     )
 
@@ -219,7 +218,9 @@ def linear_cross_entropy(
         implementation=implementation,
     )
     # A gradient needs its token's whole softmax, and an unreduced one its cotangent too.
-    must_wait = _parts(**arguments) > 1 or jax.typeof(_matrix(**arguments)).sharding.spec.reduced
+    must_wait = (
+        _parts(**arguments) > 1 or jax.typeof(weights.matrix_of(**arguments)).sharding.spec.reduced
+    )
     if must_wait or implementation == "reference":
         return _mean(**arguments)
     return gradients_ahead(_mean, _mean_and_gradients, **arguments)

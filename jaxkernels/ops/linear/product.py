@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkernels._core import CONSTANTS, Backward, Op, Shaped, gpus
+from jaxkernels._core.exactness import whole_if_exact
 from jaxkernels.ops.linear.dequantize import dequantize_slab
 from jaxkernels.ops.linear.weights import as_dense, product_axes, weight_shape
 from jaxkernels.reference.linear import linear as reference
@@ -70,9 +71,13 @@ def plain_reference(
     return reference.linear(x, matrix, bias, _bias_share(x, width), dtype)
 
 
-def rounds_to_int8(backend: str, x: Shaped, int8: bool | None, **_: Any) -> bool | None:
+def rounds_to_int8(
+    backend: str, x: Shaped, int8: bool | None, exact: bool | None = None, **_: Any
+) -> bool | None:
     """`int8` says whether the caller allows it, and is None for a dense weight."""
-    return int8 and (backend == "cpu" or (tokens_of(x) == 1 and x.shape[-1] <= _MAX_GPU_INT8_WIDTH))
+    if not int8 or backend == "cpu":
+        return int8
+    return not exact and tokens_of(x) == 1 and x.shape[-1] <= _MAX_GPU_INT8_WIDTH
 
 
 def scratch(backend: str, x: Shaped, int8: bool | None, **_: Any) -> Any:
@@ -87,10 +92,13 @@ def scratch(backend: str, x: Shaped, int8: bool | None, **_: Any) -> Any:
 
 
 def for_kernel(backend: str, x: jax.Array, **arguments: Any) -> dict[str, Any]:
-    """The kernel's `x` and `int8`. A GPU multiplies a quantised weight by int8 or by bfloat16."""
-    int8 = rounds_to_int8(backend, x, **arguments)
-    narrows = backend != "cpu" and arguments["qtype"] and not int8
-    return {"x": x.astype(jnp.bfloat16) if narrows else x, "int8": int8}
+    """What a kernel takes otherwise. A GPU multiplies a quantised weight by int8 or by bfloat16."""
+    int8, dense = rounds_to_int8(backend, x, **arguments), arguments["weight"]
+    if backend != "cpu" and dense is None and not int8:
+        x = x.astype(jnp.bfloat16)
+    if backend != "cpu" and dense is not None and arguments.get("exact"):
+        dense = narrowed(dense, x)
+    return {"x": x, "weight": dense, "int8": int8}
 
 
 def dense_tokens(x: Shaped, weight: Shaped) -> int:
@@ -112,7 +120,8 @@ def lower(backend: str, **arguments: Any) -> jax.Array:
     x, dense = arguments["x"], arguments["weight"]
     if x.size == 0 or 0 in weight_shape(**arguments):
         return plain_reference(**arguments)
-    if backend == "cpu" or (_suits_gpu_kernel(x, dense) and not arguments["transposed"]):
+    suits_gpu = _suits_gpu_kernel(x, dense) and not arguments["transposed"]
+    if backend == "cpu" or suits_gpu or arguments.get("exact"):
         return LINEAR.call_kernel(backend, **arguments | for_kernel(backend, **arguments))
     return _through_gemm(backend, **arguments)
 
@@ -214,8 +223,8 @@ _BACKWARD = Op(
 
 LINEAR = Op(
     "linear",
-    operands=_OPERANDS,
-    results={"y": "... N | K"},
+    operands={name: whole_if_exact("K", axes) for name, axes in _OPERANDS.items()},
+    results={"y": whole_if_exact("K", "... N | K")},
     shapes=shapes,
     reference=plain_reference,
     backward=Backward(_BACKWARD, {name: f"{name}_grad" for name in ("x", "weight", "bias")}),

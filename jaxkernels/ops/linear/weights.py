@@ -104,6 +104,11 @@ def may_be_split(array: jax.Array, axis: int) -> bool:
     return is_split or any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
+def matrix_of(weight: Any, codes: Any, **_: Any) -> jax.Array:
+    """An array whose first axes are the weight's."""
+    return codes if weight is None else weight
+
+
 def weight_may_be_split(
     axis: int, weight: Any, codes: Any, qtype: str | None, transposed: bool | None = None, **_: Any
 ) -> bool:

@@ -37,7 +37,7 @@ void MultiplyGroup(const Device& device, const ProductArgs& args, int64_t group,
   if (!args.dense) product.quantized = RowsOf(args.quantized, group * lines, lines);
   product.bias = From(args.bias, group * args.outputs), product.bias_share = args.bias_share;
   product.y = args.y, product.y_dtype = args.dtype;
-  product.int8 = args.int8, product.transposed = args.transposed;
+  product.int8 = args.int8, product.transposed = args.transposed, product.exact = args.exact;
   product.scratch = args.scratch, product.scratch_bytes = args.scratch_bytes;
   product.order = args.order;
   for (int32_t first = places.begin; first < places.end; first += product.tokens) {

@@ -43,7 +43,7 @@ JK_HANDLER(grouped_product) {
   args.order = ReadOrder(call, args.groups.rows, x, call.Int("copies"));
   args.inputs = Size(x.dim(-1)), args.outputs = Size(last.dim(-1) << gated);
   args.x = x.Floats(x.size());
-  args.transposed = call.Flag("transposed");
+  args.transposed = call.Flag("transposed"), args.exact = call.Has("exact") && call.Flag("exact");
   const int64_t lines =
       Size(int64_t{args.groups.count} * (args.transposed ? args.inputs : args.outputs));
   const int64_t line = args.transposed ? args.outputs : args.inputs;

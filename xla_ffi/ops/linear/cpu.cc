@@ -14,6 +14,7 @@ void cpu::StoreSums(const LinearArgs& args, int64_t token, int64_t row, const fl
     ForVectors(count, [&](int64_t i, auto lanes) JK_LAMBDA {
       Floats sum = Load(sums + i, lanes);
       if (args.bias) sum += Load(args.bias, row + i, lanes) * args.bias_share;
+      if (args.residual && args.exact) sum = RoundTo<T>(sum);
       if (args.residual) sum += Load(static_cast<const T*>(args.residual) + start + i, lanes);
       Store(y + i, sum, lanes);
     });
@@ -25,7 +26,7 @@ namespace {
 void Multiply(const Device& device, const LinearArgs& args) {
   if (args.dense) return cpu::DenseLinear(device, args);
   if (!args.int8) return cpu::DecodedLinear(device, args);
-  if (args.tokens <= cpu::kMaxMatvecTokens) return cpu::QuantizedMatvec(device, args);
+  if (cpu::SuitsMatvec(args)) return cpu::QuantizedMatvec(device, args);
   cpu::QuantizedMatmul(device, args);
 }
 

@@ -18,6 +18,11 @@ void QuantizedMatmul(const Device& device, const LinearArgs& args);
 // Up to this many tokens, rearranging the weights for a tiled product costs more than it saves.
 inline constexpr int kMaxMatvecTokens = 3;
 
+// The tiled product has one order for any number of tokens, so it is the exact one.
+inline bool SuitsMatvec(const LinearArgs& args, int most = kMaxMatvecTokens) {
+  return !args.exact && args.tokens <= most;
+}
+
 // Adds the bias to `count` sums, and stores them from y[token, row] on.
 void StoreSums(const LinearArgs& args, int64_t token, int64_t row, const float* sums, int count);
 
@@ -59,7 +64,7 @@ struct PanelColumn {
 };
 
 // The tiled product. A Panel holds up to kColumns columns, few enough to stay in the L1 cache, and
-// meets kTokens tokens at a time, each as one Input for every 32 columns.
+// meets up to kTokens tokens at a time, each as one Input for every 32 columns.
 template <typename Panel>
 struct TiledKernel {
   using Input = typename Panel::Input;
@@ -67,21 +72,22 @@ struct TiledKernel {
   // Past the last row, it repeats that row.
   void (*pack)(const LinearArgs& args, int64_t row, int64_t column, int columns, Panel& panel);
   void (*multiply)(const Panel& panel, const Input* inputs, int columns, PanelColumn* sums);
+  int tokens = Panel::kTokens;  // that `multiply` takes
 };
 
 template <typename Panel>
 void Matmul(const Device& device, const LinearArgs& args, const TiledKernel<Panel>& kernel) {
-  constexpr int kTokens = Panel::kTokens, kMaxTiles = kBatchTokens / kTokens;
-  static_assert(kTokens <= kCpuTileTokens);
-  const int64_t tiles = CeilDiv(args.tokens, kTokens), runs = CeilDiv(args.width, kRun);
-  // [tiles, runs, kTokens], so that the inner loop reads in order.
-  auto* x = args.Scratch<typename Panel::Input>(tiles * runs * kTokens);
-  ParallelFor(device, tiles, kTokens * args.width, [&](int64_t begin, int64_t end) {
-    for (int64_t token = begin * kTokens; token < end * kTokens; ++token) {
+  static_assert(Panel::kTokens <= kCpuTileTokens);
+  const int height = kernel.tokens;
+  const int64_t tiles = CeilDiv(args.tokens, height), runs = CeilDiv(args.width, kRun);
+  // [tiles, runs, height], so that the inner loop reads in order.
+  auto* x = args.Scratch<typename Panel::Input>(tiles * runs * height);
+  ParallelFor(device, tiles, height * args.width, [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin * height; token < end * height; ++token) {
       const int64_t offset = args.order.Input(Min(token, args.tokens - 1)) * args.width;
       for (int64_t run = 0; run < runs; ++run) {
         kernel.convert(args.x, offset + run * kRun, Min<int64_t>(kRun, args.width - run * kRun),
-                       x[(token / kTokens * runs + run) * kTokens + token % kTokens]);
+                       x[(token / height * runs + run) * height + token % height]);
       }
     }
   });
@@ -90,7 +96,7 @@ void Matmul(const Device& device, const LinearArgs& args, const TiledKernel<Pane
   const int64_t panels = CeilDiv(args.rows, kPanelRows);
   const int64_t wanted =
       Min<int64_t>(CeilDiv(4 * ThreadCount(device), panels), args.tokens / kFewTokens);
-  const int64_t batches = Max(CeilDiv(tiles, kMaxTiles), wanted);
+  const int64_t batches = Max(CeilDiv(tiles, kBatchTokens / height), wanted);
   const int64_t cost = kPanelRows * args.width * CeilDiv(args.tokens, batches) / 8;
   ParallelFor(device, batches * panels, cost, [&](int64_t begin, int64_t end) {
     Panel panel;
@@ -98,17 +104,17 @@ void Matmul(const Device& device, const LinearArgs& args, const TiledKernel<Pane
     for (int64_t task = begin; task < end; ++task) {
       const int64_t row = task % panels * kPanelRows, batch = task / panels;
       const int64_t first = tiles * batch / batches, count = tiles * (batch + 1) / batches - first;
-      std::memset(sums, 0, count * kTokens * sizeof(PanelColumn));
+      std::memset(sums, 0, count * height * sizeof(PanelColumn));
       for (int64_t column = 0; column < args.width; column += Panel::kColumns) {
         const int columns = Min<int64_t>(Panel::kColumns, args.width - column);
         kernel.pack(args, row, column, columns, panel);
         for (int tile = 0; tile < count; ++tile) {
-          const auto* inputs = x + ((first + tile) * runs + column / kRun) * kTokens;
-          kernel.multiply(panel, inputs, columns, sums + tile * kTokens);
+          const auto* inputs = x + ((first + tile) * runs + column / kRun) * height;
+          kernel.multiply(panel, inputs, columns, sums + tile * height);
         }
       }
-      for (int i = 0; i < Min(count * kTokens, args.tokens - first * kTokens); ++i) {
-        StoreSums(args, first * kTokens + i, row, reinterpret_cast<const float*>(sums + i),
+      for (int i = 0; i < Min(count * height, args.tokens - first * height); ++i) {
+        StoreSums(args, first * height + i, row, reinterpret_cast<const float*>(sums + i),
                   Min<int64_t>(kPanelRows, args.rows - row));
       }
     }

@@ -119,6 +119,15 @@ void Pack(const LinearArgs& args, int64_t row, int64_t column, int columns, Pane
                 [&](int j, Floats words) JK_LAMBDA { panel.words[k / kDepth + j][v] = words; });
     };
     int k = 0;
+    if constexpr (kDepth == 1 && std::is_same_v<W, BFloat16>) {  // Pairs take half the shuffles.
+      for (; k + 2 * kLanes <= columns; k += 2 * kLanes) {
+        Transpose([&](int i) JK_LAMBDA { return detail::Read<Floats>(rows[i] + k); },
+                  [&](int j, Floats pairs) JK_LAMBDA {
+                    panel.words[k + 2 * j][v] = Floats(Uints(pairs) << 16);
+                    panel.words[k + 2 * j + 1][v] = Floats(Uints(pairs) & 0xffff0000);
+                  });
+      }
+    }
     for (; k + kVector <= columns; k += kVector) move(k, Whole{});
     if (k < columns) move(k, columns - k);
   }
@@ -206,15 +215,15 @@ void PackDecodedTransposed(const LinearArgs& args, int64_t row, int64_t column, 
   }
 }
 
-template <typename Product, typename P = Panel<Product>>
+template <typename Product, int kTokens, typename P = Panel<Product>>
 void Multiply(const P& panel, const typename P::Input* x, int columns, PanelColumn* totals) {
   constexpr int kWords = kRun / P::kDepth;
-  Floats sums[P::kTokens][kPanelVectors] = {};
-  for (int first = 0; first * P::kDepth < columns; first += kWords, x += P::kTokens) {
+  Floats sums[kTokens][kPanelVectors] = {};
+  for (int first = 0; first * P::kDepth < columns; first += kWords, x += kTokens) {
 #pragma GCC unroll 4
     for (int k = 0; k < kWords; ++k) {
 #pragma GCC unroll 12
-      for (int t = 0; t < P::kTokens; ++t) {
+      for (int t = 0; t < kTokens; ++t) {
         for (int v = 0; v < kPanelVectors; ++v) {
           sums[t][v] = Product::Add(sums[t][v], panel.words[first + k][v], x[t].words[k]);
         }
@@ -222,14 +231,20 @@ void Multiply(const P& panel, const typename P::Input* x, int columns, PanelColu
     }
   }
 #pragma GCC unroll 12
-  for (int t = 0; t < P::kTokens; ++t) {
+  for (int t = 0; t < kTokens; ++t) {
     for (int v = 0; v < kPanelVectors; ++v) totals[t][v] += sums[t][v];
   }
 }
 
-template <typename Product, typename W>
-void Tiled(const Device& device, const LinearArgs& args) {
-  Matmul<Panel<Product>>(device, args, {Convert<Product>, Pack<Product, W>, Multiply<Product>});
+// A few tokens take the tile that pads them least. Its height changes no sum.
+template <typename Product, typename Pack>
+void Tiled(const Device& device, const LinearArgs& args, Pack pack) {
+  constexpr int kTall = Panel<Product>::kTokens, kShort = 4;
+  TiledKernel<Panel<Product>> kernel{Convert<Product>, pack, Multiply<Product, kTall>};
+  if (CeilDiv(args.tokens, kShort) * kShort * 10 <= CeilDiv(args.tokens, kTall) * kTall * 9) {
+    kernel.multiply = Multiply<Product, kShort>, kernel.tokens = kShort;
+  }
+  Matmul(device, args, kernel);
 }
 
 }  // namespace
@@ -238,16 +253,16 @@ void DenseLinear(const Device& device, const LinearArgs& args) {
   VisitFloat(args.dense.dtype, [&](auto type) {
     using W = decltype(type);
     if (args.transposed) {
-      if (args.tokens <= kMaxMatvecTokens) return TransposedMatvec<W>(device, args);
-      using P = WidenedProduct;
-      return Matmul<Panel<P>>(device, args, {Convert<P>, PackTransposed<W>, Multiply<P>});
+      if (SuitsMatvec(args)) return TransposedMatvec<W>(device, args);
+      return Tiled<WidenedProduct>(device, args, PackTransposed<W>);
     }
-    if (args.tokens > kMaxMatvecTokens) {
+    if (!SuitsMatvec(args)) {
 #if defined(__AVX512F__)
       const bool narrow = std::is_same_v<W, BFloat16> && args.x.dtype == DType::kBFloat16;
-      if (narrow && PairProduct::IsFaster()) return Tiled<PairProduct, BFloat16>(device, args);
+      if (narrow && PairProduct::IsFaster())
+        return Tiled<PairProduct>(device, args, Pack<PairProduct, BFloat16>);
 #endif
-      return Tiled<WidenedProduct, W>(device, args);
+      return Tiled<WidenedProduct>(device, args, Pack<WidenedProduct, W>);
     }
     const int64_t width = args.width;
     const W* weight = static_cast<const W*>(args.dense.data);
@@ -263,10 +278,9 @@ void DenseLinear(const Device& device, const LinearArgs& args) {
 }
 
 void DecodedLinear(const Device& device, const LinearArgs& args) {
-  if (args.tokens > 1 || args.transposed) {
-    using P = WidenedProduct;
-    const auto pack = args.transposed ? PackDecodedTransposed : PackDecoded;
-    return Matmul<Panel<P>>(device, args, {Convert<P>, pack, Multiply<P>});
+  if (!SuitsMatvec(args, 1) || args.transposed) {
+    return Tiled<WidenedProduct>(device, args,
+                                 args.transposed ? PackDecodedTransposed : PackDecoded);
   }
   const QuantizedMatrix& matrix = args.quantized;
   const RunDecoder decode = DecoderOf(matrix.qtype);

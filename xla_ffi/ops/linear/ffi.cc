@@ -19,6 +19,7 @@ void Run(const Call& call) {
             "the weight does not match x and y");
     args.int8 = call.Flag("int8");
   }
+  args.exact = call.Has("exact") && call.Flag("exact");
   args.bias = call.OptionalIn("bias").Floats(args.rows);
   if (args.bias) args.bias_share = static_cast<double>(args.width) / call.Int("width");
   args.activation = activation;

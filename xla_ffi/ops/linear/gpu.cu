@@ -14,6 +14,7 @@ ProductArgs AsProduct(const LinearArgs& args) {
   product.dtype = args.y_dtype, (args.activation ? product.hidden : product.y) = args.y;
   product.activation = args.activation, product.half = args.activation ? args.Outputs() : 0;
   product.norm = {args.norm, args.eps, args.norm_offset}, product.residual = args.residual;
+  product.transposed = args.transposed, product.exact = args.exact;
   return product;
 }
 
@@ -21,10 +22,12 @@ ProductArgs AsProduct(const LinearArgs& args) {
 
 void Linear(const Device& device, const LinearArgs& args) {
   Require(Max(Max(args.rows, args.width), args.tokens) < INT32_MAX / 2, "a factor is too large");
-  Require(!args.transposed, "no GPU kernel takes a transposed weight");
+  Require(!args.transposed || (args.exact && !args.activation),
+          "only a plain exact product takes a transposed weight");
   gpu::RequireAligned(args.x.data, args.dense.data, args.norm.data);
   if (args.int8) return gpu::RequireGpuLayout(args.quantized), gpu::QuantizedMatvec(device, args);
-  if (!args.dense || args.tokens > kGpuFewTokens) return Product(device, AsProduct(args));
+  if (args.exact || !args.dense || args.tokens > kGpuFewTokens)
+    return Product(device, AsProduct(args));
   Require(args.width % gpu::kChunk == 0, "the weight's rows must be a multiple of 8 long");
   Require(args.rows * args.width / gpu::kChunk <= INT32_MAX, "the weight is too large");
   (args.tokens == 1 ? gpu::DenseMatvec : gpu::DenseMatmul)(device, args);

@@ -30,7 +30,10 @@ struct LinearArgs {
   float eps, norm_offset;
   Activation activation;  // If present, y is [tokens, rows / 2]: this, of the two halves.
   bool int8;              // Whether x is rounded to int8, for integer products with `quantized`.
-  bool transposed;        // Whether the weight is [width, rows]. Only the CPU takes that.
+  bool transposed;        // Whether the weight is [width, rows].
+  // Each sum takes its terms in the same order whatever the number of tokens, and the product is
+  // rounded before it meets the residual.
+  bool exact;
   // The rest is the CPU's. Token i is row order.Input(i) of x, and row order.Row(i) of y.
   RowOrder order;
   // For x in the form that the kernel reads.

@@ -16,6 +16,8 @@ LogprobsArgs Read(const Call& call, int64_t rows, int64_t width, const Buffer& l
   args.logprob = each_row(call.OptionalOut("logprob"));
   args.lse = each_row(call.OptionalOut("lse"));
   args.entropy = each_row(call.OptionalOut("entropy"));
+  const int64_t floats = rows * (CeilDiv(width, kHeadPartColumns) * 4 + 2) + 1;
+  args.scratch = call.OptionalOut("scratch").Expect(DType::kFloat32, floats).as<float>();
   if (!logits_grad) return args;
   args.logprob_grad = each_row(call.OptionalIn("logprob_grad"));
   args.lse_grad = each_row(call.OptionalIn("lse_grad"));
@@ -51,8 +53,6 @@ JK_HANDLER(head_logprobs) {
     args.guesses = call.In("guesses").Expect(DType::kFloat32, rows).as<float>();
     args.factors = call.Out("factors").Expect(DType::kFloat32, rows).as<float>();
   }
-  const int64_t floats = rows * (CeilDiv(width, kHeadPartColumns) * 4 + 2) + 1;
-  args.scratch = call.Out("scratch").Expect(DType::kFloat32, floats).as<float>();
   HeadLogprobs(call.device, args);
 }
 

@@ -1,4 +1,4 @@
-// A row of a block's threads takes a row of logits: once for its sums, and again for a gradient.
+// The gradient. A row of a block's threads takes a row of logits: once for its sums, and again.
 #include "gpu/reduce.h"
 #include "gpu/strip.h"
 #include "ops/logprobs/gpu.h"
@@ -45,7 +45,6 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int32_t target = args.targets[row];
   const float capped = InRange(target, width) ? Capped(args.logits[row * width + target], cap) : 0;
   const RowGradient gradient = args.Finish(row, m, capped, threadIdx.x == 0);
-  if (!args.logits_grad) return;
   // Backwards, since the row's end is the likelier to be in the cache still.
 #pragma unroll 1
   for (int begin = (width - 1) / step * step; begin >= 0; begin -= step) {
@@ -63,6 +62,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 }  // namespace
 
 void Logprobs(const Device& device, const LogprobsArgs& args) {
+  if (!args.logits_grad) return LogprobsByParts(device, args);
   const dim3 block = StripBlock(args.width, kMaxThreads);
   Launch(LogprobsKernel, {Blocks(args.rows, block.y), block}, device, args,
          Rows(args.logits, DType::kFloat32, args.width),

@@ -25,4 +25,7 @@ JK_DEVICE Moments Rebased(Moments m, float max, float rate) {
   return {max, factor * m.total, factor * first, factor * (m.second + shift * (m.first + first))};
 }
 
+// The results alone, with the bits that HeadLogprobs gives for the same logits.
+void LogprobsByParts(const Device& device, const LogprobsArgs& args);
+
 }  // namespace jk::gpu

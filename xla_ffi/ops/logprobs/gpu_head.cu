@@ -1,5 +1,5 @@
 // A product whose epilogue reduces each tile of logits to its moments, and a kernel that merges a
-// row's. The logits never reach memory.
+// row's. The logits never reach memory. Those that are there already go through the same two steps.
 //
 // For a gradient, the epilogue cannot know a row's total. So it writes exp(r (c - reference)), and
 // leaves the row's factor to whoever multiplies by them. The target's logit makes a good reference,
@@ -17,21 +17,31 @@ using namespace gpu;
 
 // In units of d: how far the reference is above the guess, and may be from the largest logit.
 constexpr float kReferenceLead = 25, kReferenceReach = 30;
-constexpr int kMergeWarps = 4;
+constexpr int kWarps = 4, kTiles = kHeadPartColumns / kTile;
+
+using Logits = Accumulator[1][kTiles];
 
 struct Workspace {
   int32_t* must_repeat;
   float *target_logits, *maxima;
   Moments* moments;  // [rows, parts]
   int32_t parts;
+
+  explicit Workspace(const LogprobsArgs& args) : parts(CeilDiv(args.width, kHeadPartColumns)) {
+    Require(args.scratch, "scratch is missing");
+    RequireAligned(args.scratch);
+    moments = reinterpret_cast<Moments*>(args.scratch);
+    target_logits = &moments[args.rows * parts].max, maxima = target_logits + args.rows;
+    must_repeat = reinterpret_cast<int32_t*>(maxima + args.rows);
+  }
 };
 
 struct HeadJob {
+  LogprobsArgs args;
+  Workspace work;
   Factor down, across;
   Output output;
-  LogprobsArgs args;
   const float* guesses;
-  Workspace work;
   bool transposed, repeats;
   int32_t tile_rows, tile_columns;
   Bands bands;
@@ -66,9 +76,16 @@ struct HeadJob {
   }
 
   // A warp has 16 whole rows of the tile.
-  template <bool kSwapped, int kTiles>
-  JK_DEVICE void Finish(const ResultTile& tile, Accumulator (&sums)[1][kTiles], int first_row, int,
+  template <bool kSwapped>
+  JK_DEVICE void Finish(const ResultTile& tile, Logits& sums, int first_row, int,
                         Staging& staging) const {
+    Measure(tile, sums, first_row, output.y);
+    if (output.y) output.Finish<false>(tile, sums, first_row, 0, staging);
+  }
+
+  // Stores the rows' moments. With `has_gradient`, it leaves the exponentials in `sums`.
+  JK_DEVICE void Measure(const ResultTile& tile, Logits& sums, int first_row,
+                         bool has_gradient) const {
     const auto for_each = [&](auto visit) {
 #pragma unroll
       for (int i = 0; i < kTiles * kLaneElements; ++i) {
@@ -85,7 +102,7 @@ struct HeadJob {
       rows[slot] = tile.first_row + Min(first_row + TileRow(slot), tile.rows - 1);
       targets[slot] = Max(args.targets[rows[slot]], -1) - tile.first_column;
       rates[slot] = args.Rate(rows[slot]), m[slot] = {-Infinity(), 0, 0, 0};
-      if (output.y) factors[slot] = Reference(rows[slot], rates[slot], repeats);
+      if (has_gradient) factors[slot] = Reference(rows[slot], rates[slot], repeats);
     }
     const float cap = args.softcap, inverse_cap = cap ? 1 / cap : 0;
     if (cap) {
@@ -116,7 +133,7 @@ struct HeadJob {
       m[slot].total += e, m[slot].first += e * fmaxf(d, kLowestExponent);
       return e;
     };
-    if (!output.y) {
+    if (!has_gradient) {
       for_each([&](float c, int slot, int) { add(c, slot); });
     } else if (!cap) {
       for_each([&](float& c, int slot, int) { c = add(c, slot) * factors[slot]; });
@@ -133,16 +150,36 @@ struct HeadJob {
         Store(&work.moments[int64_t{rows[slot]} * work.parts + tile.group].max, own);
       }
     }
-    if (output.y) output.Finish<false>(tile, sums, first_row, 0, staging);
   }
 };
 
+// A warp takes one part of 16 rows of logits.
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    MeasureKernel(const JK_GRID_CONSTANT HeadJob job) {
+  const LogprobsArgs& args = job.args;
+  const int64_t number = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
+  const int64_t first_row = number / job.work.parts * kTile;
+  if (first_row >= args.rows) return;
+  const int part = number % job.work.parts, first_column = part * kHeadPartColumns;
+  const ResultTile tile{part, int(first_row), int(Min<int64_t>(args.rows - first_row, kTile)),
+                        first_column, Min<int>(args.width - first_column, kHeadPartColumns)};
+  Logits sums = {};
+#pragma unroll
+  for (int i = 0; i < kTiles * kLaneElements; ++i) {
+    const int t = i / kLaneElements, e = i % kLaneElements, row = TileRow(RowSlot(e));
+    const float* own = args.logits + (first_row + row) * args.width + first_column + TileColumn(0);
+    const int column = t * kTile + TileColumn(e);
+    if (row < tile.rows && column < tile.columns) sums[0][t].x[e] = own[column - TileColumn(0)];
+  }
+  job.Measure(tile, sums, 0, false);
+}
+
 // A warp takes a row. If `checks`, it only decides whether the product must be repeated.
-__global__ void __launch_bounds__(kMergeWarps* kWarpSize)
+__global__ void __launch_bounds__(kWarps* kWarpSize)
     MergeKernel(const HeadJob job, float* factors, bool checks) {
   const LogprobsArgs& args = job.args;
   const Workspace& work = job.work;
-  const int64_t row = int64_t{blockIdx.x} * kMergeWarps + threadIdx.x / kWarpSize;
+  const int64_t row = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
   if (row >= args.rows) return;
   const Moments* parts = work.moments + row * work.parts;
   const float rate = args.Rate(row);
@@ -187,38 +224,41 @@ template <bool kTransposed>
 void Multiply(const Device& device, HeadJob& job) {
 #if defined(JK_HOPPER_HOST)
   using Large = hopper::LargeLoop<false, kTransposed>;
-  job.work.parts = CeilDiv(job.args.width, Large::Right::kSize);
   if (hopper::Suits(job.down, DType::kBFloat16) && hopper::Suits(job.across, DType::kBFloat16) &&
       hopper::Run<Large>(device, job, job.down.width % hopper::kStep == 0)) {
     return;
   }
 #endif
   using namespace portable;
-  job.work.parts = CeilDiv(job.args.width, kHeadPartColumns);
-  Run<Loop<BFloat16, Shape<128, kHeadPartColumns, 128, 8, 1>, Dense,
+  Run<Loop<BFloat16, Shape<64, kHeadPartColumns, 64, 4, 1>, Dense,
            kTransposed ? Transposed::kAcross : Transposed::kNeither>>(device, job);
 }
 
 }  // namespace
 
+void gpu::LogprobsByParts(const Device& device, const LogprobsArgs& args) {
+  Require(args.rows < INT32_MAX / 2, "there are too many rows");
+  const HeadJob job{args, Workspace(args)};
+  const int64_t warps = CeilDiv(args.rows, kTile) * job.work.parts;
+  Launch(MeasureKernel, {Blocks(warps, kWarps), kWarps * kWarpSize}, device, job);
+  Launch(MergeKernel, {Blocks(args.rows, kWarps), kWarps * kWarpSize}, device, job,
+         static_cast<float*>(nullptr), false);
+}
+
 void HeadLogprobs(const Device& shared_device, const HeadArgs& head) {
   const Device device{shared_device.pool, shared_device.stream};  // Nothing here starts early.
   const LogprobsArgs& args = head.logprobs;
-  HeadJob job{Factor::Dense(head.x, args.rows, head.inputs),
+  HeadJob job{args,
+              Workspace(args),
+              Factor::Dense(head.x, args.rows, head.inputs),
               head.transposed ? Factor::Dense(head.weight, head.inputs, args.width)
                               : Factor::Dense(head.weight, args.width, head.inputs),
               {DType::kBFloat16, int32_t(args.width), args.logits_grad},
-              args,
               head.guesses};
   job.output.Plan(), job.transposed = head.transposed;
-  RequireAligned(head.scratch);
-  job.work.moments = reinterpret_cast<Moments*>(head.scratch);
-  job.work.target_logits = &job.work.moments[args.rows * CeilDiv(args.width, kHeadPartColumns)].max;
-  job.work.maxima = job.work.target_logits + args.rows;
-  job.work.must_repeat = reinterpret_cast<int32_t*>(job.work.maxima + args.rows);
 
   const auto multiply = head.transposed ? Multiply<true> : Multiply<false>;
-  const LaunchShape merging{Blocks(args.rows, kMergeWarps), kMergeWarps * kWarpSize};
+  const LaunchShape merging{Blocks(args.rows, kWarps), kWarps * kWarpSize};
   multiply(device, job);
   if (head.factors) {
     Launch(ClearKernel, {1, 1}, device, job.work.must_repeat);

@@ -37,6 +37,7 @@ struct LogprobsArgs {
   float* temperature_grad;
   void* logits_grad;
   DType grad_dtype;
+  float* scratch;  // on a GPU, where no gradient is wanted
 
   JK_INLINE float Rate(int64_t row) const {
     return !temperature ? 1 : temperature[row] > 0 ? 1 / temperature[row] : NaN();
@@ -70,7 +71,7 @@ struct LogprobsArgs {
 void Logprobs(const Device& device, const LogprobsArgs& args);
 
 // The scratch has Moments for each so many logits of a row, two floats for each row, and one more.
-inline constexpr int kHeadPartColumns = 128;
+inline constexpr int kHeadPartColumns = 256;
 
 // The same for the logits x weight^T, in bfloat16, on a GPU. The gradient of a row of logits is its
 // factor times that row of `logits_grad`. The entropy and the temperature have none.
@@ -80,7 +81,7 @@ struct HeadArgs {
   AnyFloats x, weight;
   bool transposed;
   const float* guesses;  // for a gradient: roughly each row's logit for its target, or any other
-  float *factors, *scratch;
+  float* factors;
 };
 void HeadLogprobs(const Device& device, const HeadArgs& args);
 

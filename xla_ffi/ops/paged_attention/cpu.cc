@@ -1,5 +1,6 @@
 // Attention on the CPU. Decode puts keys in the lanes, and splits long contexts when sequences and
-// heads alone would leave threads idle. Prefill puts rows in the lanes.
+// heads alone would leave threads idle. Prefill puts rows in the lanes, and its tiles lie at fixed
+// positions, so a row does not depend on the others. An exact call sends every row there.
 #include <algorithm>
 #include <cmath>
 
@@ -160,8 +161,8 @@ void PrefillBlock(const AttentionArgs& args, const QueryBlock& block, Arena aren
   if (block.bad) attention.Spoil();
   const Matrix tile = attention.tile;
   const RowTerms terms(args, block);
-  for (int key = block.begin; key < block.end; key += kBlockKeys) {
-    const int keys = Min(kBlockKeys, block.end - key);
+  for (int key = block.begin, keys; key < block.end; key += keys) {
+    keys = Min(kBlockKeys - key % kBlockKeys, block.end - key);
     ReadKeys(args, args.cache.k, block, key, keys, NaN(), tile);
     attention.Score(keys);
     terms.Adjust(key, keys, attention.scores);
@@ -220,9 +221,15 @@ void FillUnownedRows(const AttentionArgs& args) {
 }  // namespace
 }  // namespace cpu
 
-void Attend(const Device& device, const AttentionArgs& args) {
-  cpu::Decode(args).Run(device);
-  if (args.starts && args.sequences > 0) cpu::Prefill(device, args);
+void PlanPieces(const Device&, const AttentionArgs&) {
+  Require(false, "the CPU decodes with no plan");
+}
+
+void Attend(const Device& device, const AttentionArgs& given) {
+  AttentionArgs args = given;
+  args.sequences = args.LiveSequences(), args.decode_queries = !args.exact;
+  if (!args.exact) cpu::Decode(args).Run(device);
+  if ((args.starts || args.exact) && args.sequences > 0) cpu::Prefill(device, args);
   if (args.starts) cpu::FillUnownedRows(args);
 }
 

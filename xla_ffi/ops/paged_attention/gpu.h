@@ -7,6 +7,7 @@ namespace jk::gpu {
 
 // Sequences with up to `decode_queries`.
 void Decode(const Device& device, const TiledArgs& args);
+void DecodeByPieces(const Device& device, const TiledArgs& args);
 // The other sequences. The Hopper kernel returns false if the GPU or the case is not one of its
 // own.
 void Prefill(const Device& device, const TiledArgs& args);

@@ -36,7 +36,7 @@ JK_DEVICE float* PartialAt(const TiledArgs& args, int worker, bool starts_sequen
 
 // Tiles start at multiples of 16 keys, wherever a window does.
 JK_DEVICE int FirstTileKey(const TiledArgs& args, const Sequence& sequence) {
-  return args.FirstKey(sequence.length - sequence.queries) / kTile * kTile;
+  return args.FirstKey(sequence.first_token, sequence.length - sequence.queries) / kTile * kTile;
 }
 
 JK_DEVICE bool Decodes(const TiledArgs& args, const Sequence& sequence) {
@@ -85,10 +85,8 @@ JK_INLINE bool CutsBySequence(const TiledArgs& args, int workers) {
 }
 
 template <typename S>
-__global__ void __launch_bounds__(S::kThreads, S::kResident)
-    DecodeKernel(const JK_GRID_CONSTANT TiledArgs args) {
+JK_DEVICE void DecodeShare(const TiledArgs& args, char* shared) {
   using F = typename S::Sums;
-  char* shared = DynamicShared<char>();
   const int worker = blockIdx.z, workers = gridDim.z;
   const bool keeps_cuts = blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0;
   const bool by_sequence = CutsBySequence(args, workers);
@@ -140,6 +138,12 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
   }
 }
 
+template <typename S>
+__global__ void __launch_bounds__(S::kThreads, S::kResident)
+    DecodeKernel(const JK_GRID_CONSTANT TiledArgs args) {
+  DecodeShare<S>(args, DynamicShared<char>());
+}
+
 inline constexpr int kMergeThreads = 256;
 
 // A team has a thread for every four elements of a row. `teams` of them, a power of two, share the
@@ -151,21 +155,27 @@ __global__ void __launch_bounds__(kMergeThreads)
   AwaitEarlierKernels();
   const Cut cut = CutAt(args, blockIdx.y);
   if (cut.pieces <= 1) return;
-  const int d = threadIdx.x * 4, team = threadIdx.y, row = blockIdx.x * blockDim.z + threadIdx.z;
-  const int pieces = row < cut.queries * args.heads ? cut.pieces : 0;
-
-  Partial<F> sum = SumPartials<F>(team, pieces, teams, d, [&](int piece) {
-    return PartialAt<F::kDim>(args, cut.first_worker + piece, piece == 0, row);
-  });
+  const int d = threadIdx.x * 4, team = threadIdx.y;
   float* rows = DynamicShared<float>() + threadIdx.z * teams * kPartialFloats<F::kDim>;
-  sum.Write(rows + team * kPartialFloats<F::kDim>, d);
-  __syncthreads();
-  if (team > 0 || pieces == 0) return;
-  for (int other = 1; other < teams; ++other) {
-    sum.Add(Partial<F>::Read(rows + other * kPartialFloats<F::kDim>, d));
+#pragma unroll 1
+  for (int first = blockIdx.x * blockDim.z; first < cut.queries * args.heads;
+       first += gridDim.x * blockDim.z) {
+    const int row = first + threadIdx.z, pieces = row < cut.queries * args.heads ? cut.pieces : 0;
+    Partial<F> sum = SumPartials<F>(team, pieces, teams, d, [&](int piece) {
+      return PartialAt<F::kDim>(args, cut.first_worker + piece, piece == 0, row);
+    });
+    if (teams > 1) {
+      __syncthreads();
+      sum.Write(rows + team * kPartialFloats<F::kDim>, d);
+      __syncthreads();
+    }
+    if (team > 0 || pieces == 0) continue;
+    for (int other = 1; other < teams; ++other) {
+      sum.Add(Partial<F>::Read(rows + other * kPartialFloats<F::kDim>, d));
+    }
+    const int query = cut.queries > 1 ? row / args.heads : 0;
+    sum.Finish(args, cut.token + query, row - query * args.heads, d);
   }
-  const int query = cut.queries > 1 ? row / args.heads : 0;
-  sum.Finish(args, cut.token + query, row - query * args.heads, d);
 }
 
 template <typename F>
@@ -175,14 +185,18 @@ void LaunchMerge(const Device& device, const TiledArgs& args, unsigned workers) 
   // Few sequences are cut into many pieces each, and many into few.
   const unsigned teams = Min<unsigned>(NextPowerOfTwo(CeilDiv(workers, 8 * cuts)), kTeamsPerBlock);
   const dim3 block(kTeamThreads, teams, kTeamsPerBlock / teams);
-  const dim3 grid(CeilDiv(args.decode_queries * args.heads, block.z), cuts);
+  // Blocks that find nothing to merge still take time to start.
+  const dim3 grid(Min<unsigned>(CeilDiv(args.decode_queries * args.heads, block.z),
+                                CeilDiv(4 * Multiprocessors(), cuts)),
+                  cuts);
   LaunchEarly(MergeKernel<F>,
               {grid, block, kTeamsPerBlock * kPartialFloats<F::kDim> * sizeof(float)}, device, args,
               int(teams));
 }
 
 template <typename S>
-void LaunchDecode(const Device& device, const TiledArgs& args) {
+void LaunchDecode(const Device& device, const TiledArgs& args,
+                  void (*kernel)(TiledArgs) = DecodeKernel<S>) {
   using F = typename S::Sums;
   Require(args.scratch_floats >= kCutFloats + int64_t{2} * args.decode_queries * args.heads *
                                                   kPartialFloats<F::kDim> &&
@@ -191,16 +205,18 @@ void LaunchDecode(const Device& device, const TiledArgs& args) {
   Require(int64_t{args.AllSequences()} * (args.capacity / kUnit + 2 + kStartCost) < 1 << 30,
           "block_tables is too large");
   const unsigned row_tiles = CeilDiv(args.group, S::kRows), kv_heads = args.cache.heads;
-  unsigned resident = ResidentBlocks(DecodeKernel<S>, S::kThreads, S::kBytes);
+  unsigned resident = ResidentBlocks(kernel, S::kThreads, S::kBytes);
   // While kernels overlap, a multiprocessor never gets to turn shared memory back into L1 cache,
   // which the products that follow need for their loads in flight.
-  constexpr int kBudget = 160 * 1024;
+  constexpr int kBudget = Max<int>(160 * 1024, S::kBytes + 4096);
   if (device.follows_kernel)
     resident = Min<unsigned>(resident, kBudget / S::kBytes * Multiprocessors());
-  const unsigned workers =
-      Min<int64_t>(Max(resident / (row_tiles * kv_heads), 1u), args.scratch_rows);
-  LaunchEarly(DecodeKernel<S>,
-              {dim3(row_tiles, kv_heads, workers), S::kThreads, S::kBytes, kBudget}, device, args);
+  unsigned workers = Min<int64_t>(Max(resident / (row_tiles * kv_heads), 1u), args.scratch_rows);
+  // A cut of many rows is costly. A few workers fewer spare sequences of like lengths most cuts.
+  const unsigned odd = workers % args.AllSequences();
+  if (S::kRows >= 4 * kTile && odd <= workers / 16) workers -= odd;
+  LaunchEarly(kernel, {dim3(row_tiles, kv_heads, workers), S::kThreads, S::kBytes, kBudget}, device,
+              args);
   if (workers > 1 && args.capacity > kUnit) LaunchMerge<F>(device, args, workers);
 }
 

@@ -26,12 +26,9 @@ struct Partial {
   }
 
   JK_DEVICE void Add(const Partial& other) {
-    const float old_peak = sums.peak;
-    sums.peak = fmaxf(old_peak, other.sums.peak);
-    const float a = FastExp2(old_peak - sums.Base()), b = FastExp2(other.sums.peak - sums.Base());
-    sums.total = a * sums.total + b * other.sums.total;
+    const Normalizer::Blend blend = sums.Add(other.sums);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) values[i] = a * values[i] + b * other.values[i];
+    for (int i = 0; i < 4; ++i) values[i] = blend(values[i], other.values[i]);
   }
 
   JK_DEVICE void Finish(const TiledArgs& args, int token, int head, int d) {
@@ -65,6 +62,41 @@ JK_DEVICE Partial<F> SumPartials(int first, int end, int stride, int d, Address 
   }
   return sum;
 }
+
+// Partial::Add for a warp's 16 rows, in a kernel that walks along the pieces of attention/pieces.h.
+template <int kTiles>
+struct PieceSums {
+  Accumulator out[kTiles] = {};
+  Normalizer rows[kLaneRows];
+
+  JK_DEVICE PieceSums() {
+#pragma unroll
+    for (Normalizer& row : rows) row = {-Infinity(), 0};
+  }
+
+  // Leaves `piece` at zero.
+  JK_DEVICE void Add(TileSoftmax softmax, Accumulator (&piece)[kTiles]) {
+    softmax.Reduce();
+    Normalizer::Blend blends[kLaneRows];
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) blends[r] = rows[r].Add(softmax.rows[r]);
+#pragma unroll
+    for (int i = 0; i < kTiles * kLaneElements; ++i) {
+      const int t = i / kLaneElements, e = i % kLaneElements;
+      out[t].x[e] = blends[RowSlot(e)](out[t].x[e], piece[t].x[e]), piece[t].x[e] = 0;
+    }
+  }
+
+  // As StoreRows takes it, which adds up the lanes' totals.
+  JK_DEVICE TileSoftmax Softmax() const {
+    TileSoftmax softmax;
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      softmax.rows[r] = {rows[r].peak, TileColumn(0) == 0 ? rows[r].total : 0};
+    }
+    return softmax;
+  }
+};
 
 // For blocks in which some rows hide keys that others see. The mark survives Partial::Add.
 template <int kTiles>

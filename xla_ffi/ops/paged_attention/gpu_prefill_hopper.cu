@@ -16,12 +16,17 @@ using namespace hopper;
 
 constexpr int kRows = 2 * kGroupRows, kThreads = 3 * kGroupThreads, kConsumerWarps = 8;
 
-template <typename F>
+template <typename Format, bool kIsExact>
 struct Shape {
+  using F = Format;
   using T = typename F::Operand;
-  static constexpr int kKeys = F::kDim > 128 ? 64 : 128;
+  static constexpr bool kExact = kIsExact;
+  static constexpr int kKeys = kExact ? kExactKeyTiles<F> * kTile : F::kDim > 128 ? 64 : 128;
+  static constexpr int kGrain = kExact ? kKeys : kTile;  // of the first step's start
   // Values are held for longer than keys, so they get a third buffer where there is room.
-  static constexpr int kKeyStages = 2, kValueStages = F::kDim > 128 ? 2 : 3;
+  static constexpr int kKeyStages = kExact ? 4 : 2, kValueStages = kExact          ? 4
+                                                                   : F::kDim > 128 ? 2
+                                                                                   : 3;
   using Queries = SharedMatrix<T, kRows, F::kDim>;
   using Rows = SharedMatrix<T, kKeys, F::kDim>;
   using Columns = SharedMatrix<T, F::kDim, kKeys>;
@@ -32,9 +37,8 @@ struct Shape {
 
 #if defined(JK_HOPPER_DEVICE)
 
-template <typename F>
+template <typename S>
 struct Shared {
-  using S = Shape<F>;
   char q[S::Queries::kBytes], keys[S::kKeyStages][S::Rows::kBytes];
   char values[S::kValueStages][S::Rows::kBytes];
   char stages[kConsumerWarps][OutputStage::kBytes];
@@ -46,14 +50,14 @@ struct Shared {
 };
 
 // A block that sees no keys still gets one tile, of zeros, all masked.
-template <typename F>
+template <typename S>
 JK_DEVICE int Tiles(const QueryBlock& block) {
-  return Max(CeilDiv(Splits::Keys(block), Shape<F>::kKeys), 1);
+  return Max(CeilDiv(Splits::Keys(block, S::kGrain), S::kKeys), 1);
 }
 
-template <typename F>
-JK_DEVICE void Produce(const TiledArgs& args, const Splits& splits, Shared<F>& shared) {
-  using S = Shape<F>;
+template <typename S>
+JK_DEVICE void Produce(const TiledArgs& args, const Splits& splits, Shared<S>& shared) {
+  using F = typename S::F;
   auto* counter = reinterpret_cast<unsigned*>(args.scratch);
   const unsigned count = splits.Blocks(args);
   unsigned item = 0, use = 0;
@@ -62,7 +66,7 @@ JK_DEVICE void Produce(const TiledArgs& args, const Splits& splits, Shared<F>& s
     if (block.rows > 0) {
       PageReader<typename F::Stored, F::kDim, S::kKeys, kGroupThreads> reader(args, block,
                                                                               threadIdx.x);
-      int key = Splits::FirstKey(block);
+      int key = Splits::FirstKey(block, S::kGrain);
       reader.Seek(key);
       Barrier& queries = shared.q_ring.WaitForRoom(item);
       if (threadIdx.x == 0) shared.blocks[item % 2] = block;
@@ -70,7 +74,7 @@ JK_DEVICE void Produce(const TiledArgs& args, const Splits& splits, Shared<F>& s
       queries.ArriveWithCopies();
       ++item;
 #pragma unroll 1
-      for (const unsigned end = use + Tiles<F>(block); use != end; ++use) {
+      for (const unsigned end = use + Tiles<S>(block); use != end; ++use) {
         Barrier& keys = shared.key_ring.WaitForRoom(use);
         reader.CopyKeys(shared.keys[use % S::kKeyStages]);
         keys.ArriveWithCopies();
@@ -91,10 +95,10 @@ JK_DEVICE void Produce(const TiledArgs& args, const Splits& splits, Shared<F>& s
   WaitForCopies<0>();
 }
 
-template <typename F, bool kTransposedValues>
+template <typename S, bool kTransposedValues>
 class Consumer {
  public:
-  JK_DEVICE Consumer(const TiledArgs& args, const Splits& splits, Shared<F>& shared, int warp)
+  JK_DEVICE Consumer(const TiledArgs& args, const Splits& splits, Shared<S>& shared, int warp)
       : args_(args), splits_(splits), shared_(shared), warp_(warp) {}
 
   JK_DEVICE void Run() {
@@ -109,7 +113,7 @@ class Consumer {
   }
 
  private:
-  using S = Shape<F>;
+  using F = typename S::F;
   using T = typename S::T;
   static constexpr int kKeyTiles = S::kKeys / kTile, kDimTiles = F::kDim / kTile;
 
@@ -142,9 +146,10 @@ class Consumer {
   }
 
   JK_DEVICE void Attend(const PrefillBlock& block, unsigned item) {
-    int key = Splits::FirstKey(block), remaining = Tiles<F>(block) - 1;
+    int key = Splits::FirstKey(block, S::kGrain), remaining = Tiles<S>(block) - 1;
     softmax_.Reset(block.bad);
     ForElements(out_, [](float& x, int, int) { x = 0; });
+    PieceSums<kDimTiles> pieces;
     const auto take_scores = [&] {
       Pin(scores_);
       shared_.key_ring.Release(use_);
@@ -171,6 +176,9 @@ class Consumer {
       StartScores();
       StartValues(use_ - 1);
       Turns{Group()}.End();
+      const bool starts_piece = S::kExact && KeyPiece::StartsAt(key);
+      const TileSoftmax ended = softmax_;
+      if (starts_piece) softmax_.Reset(false);
       WaitForProducts<1>();
       take_scores();
       // This wait is a loop, which also stops ptxas from moving the next one above the softmax.
@@ -179,7 +187,7 @@ class Consumer {
       WaitForProducts<0>();
       Pin(out_);
       shared_.value_ring.Release(use_ - 1);
-      softmax_.Rescale(out_);
+      starts_piece ? pieces.Add(ended, out_) : softmax_.Rescale(out_);
       RoundWeights();
     }
 
@@ -188,13 +196,18 @@ class Consumer {
     WaitForProducts<0>();
     Pin(out_);
     shared_.value_ring.Release(use_++);
-    splits_.Store<F>(args_, block, warp_ * kTile, softmax_, out_,
-                     OutputStage{shared_.stages[warp_]});
+    const OutputStage stage{shared_.stages[warp_]};
+    if constexpr (S::kExact) {
+      pieces.Add(softmax_, out_);
+      StoreRows<F>(args_, block, warp_ * kTile, pieces.Softmax(), pieces.out, stage);
+    } else {
+      splits_.Store<F>(args_, block, warp_ * kTile, softmax_, out_, stage);
+    }
   }
 
   const TiledArgs& args_;
   const Splits& splits_;
-  Shared<F>& shared_;
+  Shared<S>& shared_;
   const int warp_;
   unsigned use_ = 0;
   Accumulator scores_[kKeyTiles], out_[kDimTiles];
@@ -204,13 +217,13 @@ class Consumer {
 
 #endif  // JK_HOPPER_DEVICE
 
-template <typename F, bool kTransposedValues>
+template <typename S, bool kTransposedValues>
 __global__ void __launch_bounds__(MaxThreads(kThreads), 1)
     HopperPrefillKernel(const JK_GRID_CONSTANT TiledArgs args,
                         const JK_GRID_CONSTANT Splits splits) {
 #if defined(JK_HOPPER_DEVICE)
-  static_assert(sizeof(Shared<F>) <= Shape<F>::kBytes);
-  auto& shared = AlignedShared<Shared<F>>();
+  static_assert(sizeof(Shared<S>) <= S::kBytes);
+  auto& shared = AlignedShared<Shared<S>>();
   if (threadIdx.x == 0) {
     shared.q_ring.Init(kGroupThreads, kConsumerWarps);
     shared.key_ring.Init(kGroupThreads, kConsumerWarps);
@@ -220,25 +233,24 @@ __global__ void __launch_bounds__(MaxThreads(kThreads), 1)
   // The shuffle tells the compiler that all lanes agree, so descriptors stay in uniform registers.
   const int warp = Shuffle(threadIdx.x / kWarpSize, 0);
   if (warp < 4) {
-    ShrinkRegisters<72>();
+    ShrinkRegisters<S::kExact ? 56 : 72>();
     Produce(args, splits, shared);
   } else {
-    GrowRegisters<216>();
-    Consumer<F, kTransposedValues>(args, splits, shared, warp - 4).Run();
+    GrowRegisters<S::kExact ? 224 : 216>();
+    Consumer<S, kTransposedValues>(args, splits, shared, warp - 4).Run();
   }
 #endif
 }
 
-template <typename F>
+template <typename S, bool kTransposedValues>
 bool TryLaunch(const Device& device, const TiledArgs& args) {
-  const auto kernel =
-      args.transposed_values ? HopperPrefillKernel<F, true> : HopperPrefillKernel<F, false>;
+  const auto kernel = HopperPrefillKernel<S, kTransposedValues>;
   if (!CanRun(kernel)) return false;
   Require(args.scratch_floats > 0, "scratch is empty");
   const Splits splits = PlanSplits(device, args, kRows);
   const unsigned blocks = Min<unsigned>(splits.MostBlocks(args), Multiprocessors());
   ZeroAsync(device, args.scratch, sizeof(unsigned));
-  Launch(kernel, {blocks, kThreads, Shape<F>::kBytes}, device, args, splits);
+  Launch(kernel, {blocks, kThreads, S::kBytes}, device, args, splits);
   MergeSplits(device, args, splits);
   return true;
 }
@@ -249,7 +261,14 @@ bool PrefillOnHopper(const Device& device, const TiledArgs& args) {
   bool launched = false;
   VisitFormat(args, [&](auto format) {
     using F = decltype(format);
-    if constexpr (!F::kFloat32 && !F::kFp8) launched = TryLaunch<F>(device, args);
+    if constexpr (!F::kFloat32 && !F::kFp8) {
+      if (!args.exact) {
+        launched = args.transposed_values ? TryLaunch<Shape<F, false>, true>(device, args)
+                                          : TryLaunch<Shape<F, false>, false>(device, args);
+      } else if constexpr (F::kDim <= 128) {  // Registers hold no second sums of a wider head.
+        launched = !args.transposed_values && TryLaunch<Shape<F, true>, false>(device, args);
+      }
+    }
   });
   return launched;
 }

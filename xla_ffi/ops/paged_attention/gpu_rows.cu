@@ -36,7 +36,7 @@ JK_DEVICE float Score(const TiledArgs& args, int index, int kv_head, int page, i
 JK_DEVICE void AttendRow(const TiledArgs& args, int index) {
   const PagedCache& cache = args.cache;
   const int token = index / args.heads, head = index % args.heads, kv_head = head / args.group;
-  const int s = args.LastSequence(token / args.tokens * args.sequences, args.sequences,
+  const int s = args.LastSequence(token / args.tokens * args.sequences, args.LiveSequences(),
                                   [&](int s) { return args.Describe(s).first_token <= token; });
   const Sequence sequence = args.Describe(s);
   if (sequence.bad) return FillRow(args, index, NaN(), NaN());
@@ -46,7 +46,7 @@ JK_DEVICE void AttendRow(const TiledArgs& args, int index) {
   for (int first_d = 0; first_d < cache.value_dim; first_d += kElementsPerLane * kWarpSize) {
     float out[kElementsPerLane] = {};
     Normalizer sums = {-Infinity(), 0};
-    for (int first_key = args.FirstKey(position); first_key < end; first_key += kWarpSize) {
+    for (int first_key = args.FirstKey(token, position); first_key < end; first_key += kWarpSize) {
       const int key = first_key + Lane();
       const bool visible = key < end;
       const int page = visible ? args.PageOf(s, key / cache.page_size) : -1;
@@ -108,9 +108,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   int first_padding = rows;
   if (args.starts) {
     const int32_t* starts = args.starts + batch * (args.sequences + 1);
-    for (int i = Lane(); i <= args.sequences; i += kWarpSize) malformed |= args.BadStart(starts, i);
+    const int sequences = args.LiveSequences();
+    for (int i = Lane(); i <= sequences; i += kWarpSize) malformed |= args.BadStart(starts, i);
     malformed = Ballot(malformed) != 0;
-    first_padding = malformed ? 0 : starts[args.sequences] * args.heads;
+    first_padding = malformed ? 0 : starts[sequences] * args.heads;
   }
   if (Ballot(unfinished != 0) == 0 && end <= first_padding) return;
   for (int row = first; row < end; ++row) {

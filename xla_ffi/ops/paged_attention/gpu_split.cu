@@ -68,7 +68,9 @@ __global__ void __launch_bounds__(kThreads)
 
 Splits PlanSplits(const Device& device, const TiledArgs& args, int block_rows) {
   Splits splits = {block_rows, unsigned(args.BlockNumbers(block_rows) * args.cache.heads)};
-  // Nor is it worth it if even the longest block is short beside a multiprocessor's share of them.
+  if (args.exact || args.plan) return splits;
+  // Cuts are not worth it if even the longest block is short beside a multiprocessor's share of
+  // them.
   const int64_t longest = Min(args.capacity, args.window),
                 share = splits.whole_blocks / Multiprocessors();
   if (longest < 2 * Max<int64_t>(kShortestPiece, share * Splits::kGrain)) return splits;

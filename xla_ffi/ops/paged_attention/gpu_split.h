@@ -35,8 +35,13 @@ struct Splits {
   Cut* cuts;
   float* partials;  // [pieces, KV heads, piece_rows] of partial rows
 
-  JK_INLINE static int FirstKey(const QueryBlock& block) { return block.begin / kTile * kTile; }
-  JK_INLINE static int Keys(const QueryBlock& block) { return Max(block.end - FirstKey(block), 0); }
+  // For a kernel whose steps start at multiples of `grain`.
+  JK_INLINE static int FirstKey(const QueryBlock& block, int grain = kTile) {
+    return block.begin / grain * grain;
+  }
+  JK_INLINE static int Keys(const QueryBlock& block, int grain = kTile) {
+    return Max(block.end - FirstKey(block, grain), 0);
+  }
 
   // The most pieces to cut it into. Below 2, it stays whole.
   JK_DEVICE static int Share(const QueryBlock& block, float pieces_per_key) {
@@ -47,7 +52,8 @@ struct Splits {
     return whole_blocks + most_pieces * args.cache.heads;
   }
   JK_DEVICE unsigned Blocks(const AttentionArgs& args) const {
-    return whole_blocks + (totals ? totals->pieces * args.cache.heads : 0);
+    const int extra = totals ? totals->pieces : args.LiveSequences() - args.sequences;
+    return whole_blocks + extra * args.cache.heads;
   }
 
   // Block `index` of `count`, which has no rows if there is nothing to do. The pieces come first,
@@ -63,9 +69,10 @@ struct Splits {
       return {block, int(index / kv_heads)};
     }
     const int number = reversed / kv_heads;
+    const int sequences = args.batches * args.LiveSequences();
     int begun = 0;
 #pragma unroll 1
-    for (int s = Lane(); s < args.AllSequences(); s += kWarpSize) {
+    for (int s = Lane(); s < sequences; s += kWarpSize) {
       begun += args.FirstBlockNumber(s, block_rows) <= number;
     }
     const int sequence = Max(WarpReduce(begun, Plus{}) - 1, 0);

@@ -5,7 +5,7 @@
 #include "gpu/norm.h"
 #include "ops/paged_attention/gpu.h"
 #include "ops/paged_attention/gpu_decode.h"
-#include "ops/paged_attention/gpu_split.h"
+#include "ops/paged_attention/gpu_wide.h"
 
 namespace jk::gpu {
 namespace {
@@ -241,22 +241,7 @@ struct Wide {
 template <typename S>
 __global__ void __launch_bounds__(S::kThreads, S::kResident)
     WidePrefillKernel(const JK_GRID_CONSTANT TiledArgs args, const JK_GRID_CONSTANT Splits splits) {
-  const unsigned count = splits.Blocks(args);
-  if (blockIdx.x >= count) return;
-  const PrefillBlock block = splits.Find(args, blockIdx.x, count);
-  if (block.rows == 0) return;
-  S::Attend(args, block, DynamicShared<char>());
-  __syncthreads();
-#pragma unroll 1
-  for (int i = threadIdx.x * 4; i < block.rows * kWideValueDim; i += S::kThreads * 4) {
-    const int row = i / kWideValueDim, d = i % kWideValueDim;
-    auto sum = S::Read(DynamicShared<char>(), row, d);
-    if (const TiledArgs::Row at = args.Locate(block, row); block.piece < 0) {
-      sum.Finish(args, at.token, at.head, d);
-    } else {
-      sum.Write(splits.PartialAt<kWideValueDim>(args, block.piece, block.kv_head, row), d);
-    }
-  }
+  PrefillWideBlock<S>(args, splits, DynamicShared<char>());
 }
 
 }  // namespace
@@ -265,17 +250,13 @@ bool AttendWide(const Device& device, const TiledArgs& args) {
   const PagedCache& cache = args.cache;
   if (cache.head_dim > kWideKeyDim || cache.value_dim > kWideValueDim || !args.whole_query_chunks)
     return false;
-  if (args.sequences == 0) return true;
+  if (args.sequences == 0 || LatentOnHopper(device, args)) return true;
   VisitFloat(args.dtype, [&](auto type) {
     using T = decltype(type);
     using Many = Wide<T, sizeof(T) == 2 && kWarpSize == 32 ? 2 : 1>;
     args.group > kTile ? decode::LaunchDecode<Many>(device, args)
                        : decode::LaunchDecode<Wide<T, 1>>(device, args);
-    if (!args.MayPrefill()) return;
-    const Splits splits = PlanSplits(device, args, Many::kRows);
-    Launch(WidePrefillKernel<Many>, {splits.MostBlocks(args), Many::kThreads, Many::kBytes}, device,
-           args, splits);
-    MergeSplits(device, args, splits);
+    LaunchWidePrefill<Many>(WidePrefillKernel<Many>, device, args);
   });
   return true;
 }
