@@ -18,15 +18,14 @@ namespace {
 template <typename T>
 struct Shared {
   using C = Chunking<T>;
-  // The work waits on latencies, which more warps hide. Only the first kWarps of them copy.
-  static constexpr int kSlices = Max(kWarps / C::kTiles, 4), kAllWarps = kSlices * C::kTiles;
+  static constexpr int kSlices = kWarps / C::kTiles;
 
   alignas(16) char q[C::Heads::kBytes], k[C::Heads::kBytes];
   char a[C::Square::kBytes], m[C::Square::kBytes];
   Level levels[C::kTokens + 1];
   float betas[C::kTokens], q_factors[C::kTokens], k_factors[C::kTokens];
   // A token's share in the gradient of each later g, and of its own and each earlier one.
-  float to_later[C::kTokens][kSlices], to_earlier[C::kTokens][kSlices], overlaps[kAllWarps];
+  float to_later[C::kTokens][kSlices], to_earlier[C::kTokens][kSlices], overlaps[kWarps];
 
   // What both scans kept of 16 value columns, and those columns of out_grad.
   struct Stage {
@@ -64,7 +63,7 @@ class StageReader {
         out_grad_(out_grad) {}
 
   JK_DEVICE void Next(typename Shared<T>::Stage& stage) {
-    if (out_grad_.columns > 0 && threadIdx.x < kThreads) {
+    if (out_grad_.columns > 0) {
       Chunk* to = reinterpret_cast<Chunk*>(stage.kept);
 #pragma unroll
       for (int first = 0; first < kChunks; first += kThreads) {
@@ -107,12 +106,11 @@ JK_DEVICE Floats<kLaneRows> RowDots(const Accumulator (&tiles)[kTiles], Heads he
 }
 
 template <typename T>
-__global__ void __launch_bounds__(Shared<T>::kAllWarps* kWarpSize, 1)
+__global__ void __launch_bounds__(kThreads, 1)
     GradientsKernel(const DeltaBackwardArgs args, const Kept<T> forward, const Kept<T> backward,
                     bool has_whole_chunks) {
   using C = Chunking<T>;
   constexpr int kSlices = Shared<T>::kSlices, kSliceTiles = kDimTiles / kSlices;
-  constexpr int kAllWarps = Shared<T>::kAllWarps;
   constexpr int kScoreTiles = CeilDiv(C::kTiles, kSlices), kStages = kStagesOf<T>;
   Shared<T>& shared = *DynamicShared<Shared<T>>();
   const typename C::Heads q{shared.q}, k{shared.k};
@@ -138,52 +136,25 @@ __global__ void __launch_bounds__(Shared<T>::kAllWarps* kWarpSize, 1)
                                                          has_whole_chunks};
   };
   const int first_head = key_head * args.Group(), end_head = first_head + args.Group();
-  if (warp < kWarps) {
-    CopyRows<false>(q, keys_of(static_cast<const T*>(args.q)));
-    CopyRows<false>(k, keys_of(static_cast<const T*>(args.k)));
-  }
+  CopyRows<false>(q, keys_of(static_cast<const T*>(args.q)));
+  CopyRows<false>(k, keys_of(static_cast<const T*>(args.k)));
   CommitCopies();
 
-  // Through the norm: x's gradient loses its part along x.
-  const auto finish = [&](Accumulator(&gradient)[kSliceTiles], typename C::Heads heads,
-                          const float* factors, float scale, void* to) {
-    const Floats<kLaneRows> dots = RowDots(gradient, heads, row, first_d);
-    __syncthreads();
-#pragma unroll
-    for (int r = 0; TileColumn(0) == 0 && r < kLaneRows; ++r)
-      shared.to_later[row + TileRow(r)][slice] = dots[r];
-    __syncthreads();
-    Floats<kLaneRows> along = {};
-#pragma unroll
-    for (int r = 0; args.normalizes && scale != 0 && r < kLaneRows; ++r) {
-      for (float part : shared.to_later[row + TileRow(r)]) along[r] += part;
-      const float inverse_norm = factors[row + TileRow(r)] / scale;
-      along[r] *= inverse_norm * inverse_norm;
-    }
-#pragma unroll
-    for (int d = 0; d < kSliceTiles; ++d) {
-      const Accumulator x = ValuesOf(heads.template Load<Side::kLeft>(row, first_d + d * kTile));
-#pragma unroll
-      for (int e = 0; e < kLaneElements; ++e) gradient[d].x[e] -= along[RowSlot(e)] * x.x[e];
-      keys_of(static_cast<T*>(to)).Write(row, first_d + d * kTile, gradient[d]);
-    }
-  };
-
-  Accumulator q_grad[kSliceTiles], k_grad[kSliceTiles];  // of the heads so far
+  Accumulator q_grad[kSliceTiles] = {}, k_grad[kSliceTiles] = {};
 #pragma unroll 1
-  for (int head = first_head;; ++head) {
+  for (int head = first_head; head < end_head; ++head) {
     ChunkGates<C::kTokens, false> gates;
-    if (warp == kAllWarps - 1) gates.Read(args, span, head, first);
+    if (warp == kWarps - 1) gates.Read(args, span, head, first);
     StageReader<T> reader(forward.At(args, span.state, head, chunk),
                           backward.At(args, span.state, head, chunk),
                           values_of(static_cast<const T*>(args.out_grad), head));
 #pragma unroll 1
     for (int i = 0; i < kStages - 1; ++i) reader.Next(shared.StageAt(i));
-    if (warp == kAllWarps - 1) gates.Publish(shared.levels, shared.betas);
+    if (warp == kWarps - 1) gates.Publish(shared.levels, shared.betas);
     if (head == first_head) {
       WaitForCopies<kStages - 1>();
       __syncthreads();
-      if (warp < kWarps) FindNorms(args, q, k, shared.q_factors, shared.k_factors);
+      FindNorms(args, q, k, shared.q_factors, shared.k_factors);
     }
 
     Accumulator asked[kSliceTiles] = {}, read[kSliceTiles] = {}, written[kSliceTiles] = {};
@@ -284,8 +255,8 @@ __global__ void __launch_bounds__(Shared<T>::kAllWarps* kWarpSize, 1)
 #pragma unroll
     for (int n = 0; n < kSliceTiles * kLaneElements; ++n) {
       const int d = n / kLaneElements, e = n % kLaneElements;
-      const float sum = read[d].x[e] + written[d].x[e];
-      read[d].x[e] -= written[d].x[e], written[d].x[e] = sum;
+      q_grad[d].x[e] += asked[d].x[e], k_grad[d].x[e] += read[d].x[e] + written[d].x[e];
+      read[d].x[e] -= written[d].x[e];
     }
     const Floats<kLaneRows> falls =
         RowDots(asked, q, row, first_d) + RowDots(read, k, row, first_d);
@@ -297,10 +268,10 @@ __global__ void __launch_bounds__(Shared<T>::kAllWarps* kWarpSize, 1)
     if (Lane() == 0) shared.overlaps[warp] = overlap;
     __syncthreads();
 
-    constexpr int kLanesPerToken = kAllWarps * kWarpSize / C::kTokens;
+    constexpr int kLanesPerToken = kThreads / C::kTokens;
     const int t = threadIdx.x / kLanesPerToken, own = threadIdx.x % kLanesPerToken;
     float g_grad = 0;
-    for (int i = own; i < kAllWarps; i += kLanesPerToken) g_grad += shared.overlaps[i];
+    for (int i = own; i < kWarps; i += kLanesPerToken) g_grad += shared.overlaps[i];
 #pragma unroll 8
     for (int i = own; i < C::kTokens * kSlices; i += kLanesPerToken) {
       const int j = i / kSlices;
@@ -311,19 +282,34 @@ __global__ void __launch_bounds__(Shared<T>::kAllWarps* kWarpSize, 1)
       args.g_grad[(token + t) * args.value_heads + head] =
           args.sequences.Restarts(span, first + t) ? 0 : g_grad;
     }
-
-#pragma unroll
-    for (int n = 0; head > first_head && n < kSliceTiles * kLaneElements; ++n) {
-      const int d = n / kLaneElements, e = n % kLaneElements;
-      asked[d].x[e] += q_grad[d].x[e], written[d].x[e] += k_grad[d].x[e];
-    }
-    if (head + 1 == end_head) {
-      finish(asked, q, shared.q_factors, args.scale, args.q_grad);
-      return finish(written, k, shared.k_factors, 1, args.k_grad);
-    }
-#pragma unroll
-    for (int d = 0; d < kSliceTiles; ++d) q_grad[d] = asked[d], k_grad[d] = written[d];
   }
+
+  // Through the norm: x's gradient loses its part along x.
+  const auto finish = [&](Accumulator(&gradient)[kSliceTiles], typename C::Heads heads,
+                          const float* factors, float scale, void* to) {
+    const Floats<kLaneRows> dots = RowDots(gradient, heads, row, first_d);
+    __syncthreads();
+#pragma unroll
+    for (int r = 0; TileColumn(0) == 0 && r < kLaneRows; ++r)
+      shared.to_later[row + TileRow(r)][slice] = dots[r];
+    __syncthreads();
+    Floats<kLaneRows> along = {};
+#pragma unroll
+    for (int r = 0; args.normalizes && scale != 0 && r < kLaneRows; ++r) {
+      for (float part : shared.to_later[row + TileRow(r)]) along[r] += part;
+      const float inverse_norm = factors[row + TileRow(r)] / scale;
+      along[r] *= inverse_norm * inverse_norm;
+    }
+#pragma unroll
+    for (int d = 0; d < kSliceTiles; ++d) {
+      const Accumulator x = ValuesOf(heads.template Load<Side::kLeft>(row, first_d + d * kTile));
+#pragma unroll
+      for (int e = 0; e < kLaneElements; ++e) gradient[d].x[e] -= along[RowSlot(e)] * x.x[e];
+      keys_of(static_cast<T*>(to)).Write(row, first_d + d * kTile, gradient[d]);
+    }
+  };
+  finish(q_grad, q, shared.q_factors, args.scale, args.q_grad);
+  finish(k_grad, k, shared.k_factors, 1, args.k_grad);
 }
 
 }  // namespace
@@ -341,8 +327,7 @@ void DeltaRuleBackward(const Device& device, const DeltaBackwardArgs& args) {
     const Kept<T> forward = KeptBy<T>(args, false);
     const unsigned blocks =
         Blocks(int64_t{args.sequences.count} * forward.chunks * args.key_heads, 1);
-    Launch(GradientsKernel<T>,
-           {blocks, Shared<T>::kAllWarps * kWarpSize, Shared<T>::Bytes(kStagesOf<T>)}, device, args,
+    Launch(GradientsKernel<T>, {blocks, kThreads, Shared<T>::Bytes(kStagesOf<T>)}, device, args,
            forward, KeptBy<T>(args, true), whole);
   });
 }
