@@ -24,6 +24,11 @@ rename these, or change their order or defaults. Everything else, `jaxkernels.op
 `jaxkernels.reference` included, may change. [The rules for every op](ops.md) cover types, errors
 and `implementation`.
 
+In shapes, `H` is the number of query heads, `G` that of KV heads, `D` the head size, `T` a number
+of tokens, and `...` any leading axes, such as batch and time. The examples start from
+`import jax, jax.numpy as jnp, numpy as np, jaxkernels as jk`, and show floats to three decimals.
+A test runs them.
+
 `python -m tests.api_page` writes this page from the code, and a test fails if the two differ.
 """
 
@@ -63,16 +68,21 @@ def signature(name, thing):
     return f"```text\n{textwrap.fill(text, 100, subsequent_indent='    ')}\n```"
 
 
+def paragraph(text):
+    """One paragraph of a docstring, as Markdown."""
+    text = re.sub(r"^(Args|Examples?):\n", "", text)
+    if text.lstrip().startswith(">>>"):
+        return f"```text\n{textwrap.dedent(text)}\n```"
+    text = re.sub(r"^Returns:\n +", "Returns: ", text)
+    text = re.sub(r"^ {2,4}(\w+): ", r"- `\1`: ", text, flags=re.M)
+    return re.sub(r"^ +", "  ", text, flags=re.M)
+
+
 def prose(thing):
     text = inspect.cleandoc(thing.__doc__ or "")
     if inspect.isclass(thing) and text.startswith(f"{thing.__name__}("):  # Python wrote it.
         return ""
-    text = re.sub(
-        r"^Args:\n", "", re.sub(r"^Returns:\n +", "Returns: ", text, flags=re.M), flags=re.M
-    )
-    return re.sub(
-        r"^ +", "  ", re.sub(r"^ {2,4}(\w+): ", r"- `\1`: ", text, flags=re.M), flags=re.M
-    )
+    return "\n\n".join(map(paragraph, text.split("\n\n")))
 
 
 def members(cls):

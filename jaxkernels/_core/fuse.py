@@ -32,10 +32,17 @@ _BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 
 
 def fuse(function: Callable[P, R]) -> Callable[P, R]:
-    """`function`, with its consecutive kernels as one custom call under `jit` on one NVIDIA GPU.
+    """Wraps a function, such as a decode step, so that its kernels follow each other more closely.
 
-    Each kernel then fetches its weights while the one before it runs, which speeds up a decode
-    step. Everywhere else, `grad` and `vmap` included, this is `function` and no more.
+    The wrapper has the same arguments and results. Under `jit` on one NVIDIA GPU, consecutive
+    kernels become one custom call, in which each fetches its weights while the one before it runs.
+    Everywhere else, `grad` and `vmap` included, it is `function` and no more.
+
+    >>> def feed_forward(x, gate_up, down):
+    ...     return jk.linear(jk.linear(x, gate_up, activation="swiglu"), down, residual=x)
+    >>> step = jax.jit(jk.fuse(feed_forward))
+    >>> step(jnp.ones((1, 8)), jnp.ones((32, 8)), jnp.ones((8, 16))).shape
+    (1, 8)
     """
     if not callable(function):
         Checker("fuse").fail("function", "be callable", kind_of(function), TypeError)

@@ -45,7 +45,10 @@ def _own_scale(scale: Any) -> jax.Array | None:
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, init=False, eq=False)
 class KVCache:
-    """Keys and values in pages, as a pytree. A slot is `page · page_size + offset`.
+    """The keys and values of past tokens, which `write_kv` stores and `paged_attention` reads.
+
+    It is a pytree. Its memory is cut into pages of `page_size` tokens, and a sequence may own any
+    pages in any order. A token's place is its slot, `page · page_size + offset`.
 
     | `layout` | `k` | `v` |
     |---|---|---|
@@ -55,6 +58,10 @@ class KVCache:
 
     An FP8 cache holds `value / scale`. Its scales are float32, scalar or `[G]`, and 1 if None.
     The five arguments are also its attributes.
+
+    >>> cache = jk.KVCache.zeros(num_pages=4, page_size=16, num_kv_heads=2, head_dim=8)
+    >>> print(cache.k.shape, cache.dtype)
+    (2, 4, 16, 8) bfloat16
     """
 
     k: jax.Array

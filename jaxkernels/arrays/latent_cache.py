@@ -15,10 +15,16 @@ from jaxkernels._core.checks import kind_of
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, init=False, eq=False)
 class LatentCache:
-    """One row for each token, in pages, as a pytree. A slot is `page · page_size + offset`.
+    """The cache of latent attention (MLA), which `write_latent` fills and `paged_attention` reads.
 
-    `rows` is `[pages, page_size, dim]`. A row is the key of every head, and its first `value_dim`
-    elements are the value. The two arguments are also its attributes.
+    It is a pytree, paged like a `KVCache`, with one row for each token: `rows` is
+    `[pages, page_size, dim]`. A row is the key of every head, and its first `value_dim` elements
+    are the value. DeepSeek-V3 has 576 and 512. The two arguments are also its attributes.
+
+    >>> cache = jk.LatentCache.zeros(num_pages=4, page_size=16, dim=24, value_dim=16)
+    >>> q = jnp.ones((1, 2, 24), jnp.bfloat16)
+    >>> jk.paged_attention(q, cache, jnp.array([[0]]), jnp.array([5])).shape
+    (1, 2, 16)
     """
 
     rows: jax.Array

@@ -26,14 +26,19 @@ _to_ggml = jax.jit(block_formats.to_ggml, static_argnums=1)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QuantizedTensor:
-    """An [out, in] weight, quantised in blocks along `in`. Make one with `from_ggml` or `quantize`.
+    """A quantised `[out, in]` weight, for `linear`, `embedding`, the loss and `experts`.
 
-    A pytree whose leaves are uint8 arrays of shape [out, blocks, bytes], so the sharding that
-    would split the dense matrix splits it too, as long as each device gets whole blocks. `qtype` is
-    the name of its type, and `QuantizedTensor.QTYPES` lists the names.
+    Make one with `quantize`, `from_ggml` or `from_fp8`. `qtype` is the name of its type: one of
+    ggml's, which `QuantizedTensor.QTYPES` lists, or "FP8".
 
-    Those are ggml's types. `from_fp8` makes one more, "FP8". The weights of `experts` have a
-    leading axis, [E, out, in], and so do their leaves.
+    It is a pytree whose leaves are uint8 arrays of shape `[out, blocks, bytes]`, where a block is
+    32 or 256 consecutive values of a row. So the sharding that would split the dense matrix splits
+    it too, as long as each device gets whole blocks. The weights of `experts` have a leading axis,
+    `[E, out, in]`, and so do their leaves.
+
+    >>> weight = jk.quantize(jnp.ones((4, 32)), "Q8_0")
+    >>> weight.qtype, weight.shape, weight[:2].shape
+    ('Q8_0', (4, 32), (2, 32))
     """
 
     codes: jax.Array
@@ -56,6 +61,10 @@ class QuantizedTensor:
           qtype: one of `QTYPES`, or the matching `gguf.GGMLQuantizationType`.
           shape: `(out, in)`, the reverse of the order in which GGUF lists dimensions.
             Experts have `(E, out, in)`.
+
+        >>> data = np.zeros(4 * 144, np.uint8)  # A Q4_K block has 256 values in 144 bytes.
+        >>> jk.QuantizedTensor.from_ggml(data, "Q4_K", (4, 256))
+        QuantizedTensor(Q4_K, shape=(4, 256))
         """
         op = "QuantizedTensor.from_ggml"
         name = qtype_name(op, qtype)
@@ -92,6 +101,11 @@ class QuantizedTensor:
           scales: one float for each block, after any axis of experts. Edge blocks may be partial.
           block: a block's rows and columns. Its columns are a multiple of 32, or None for a whole
             row, so `(1, None)` is a scale for each row. None is one scale for a whole matrix.
+
+        >>> values, scales = jnp.ones((2, 32), jnp.float8_e4m3fn), jnp.array([0.5, 3.0])
+        >>> weight = jk.QuantizedTensor.from_fp8(values, scales, block=(1, None))
+        >>> print(jk.dequantize(weight)[:, 0])
+        [0.5 3. ]
         """
         planes, padding = fp8.to_planes(weight, scales, block)
         return cls(planes.codes, None, planes.scales, FP8, padding)

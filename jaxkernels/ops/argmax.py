@@ -41,5 +41,11 @@ def choices(check: Checker, name: str, value: ArrayLike) -> jax.Array:
 
 @public()
 def argmax(x: ArrayLike, *, implementation: Implementation = None) -> jax.Array:
-    """`jnp.argmax` of the last axis, as int32: the first NaN, or else the first of the maxima."""
+    """The index of the largest value in each row, from `[..., V]` to int32 `[...]`.
+
+    As in `jnp.argmax`, it is that of the first NaN, or else of the first of the maxima.
+
+    >>> print(jk.argmax(jnp.array([[1.0, 5.0, 5.0], [7.0, 2.0, 3.0]])))
+    [1 0]
+    """
     return _ARGMAX(x=choices(Checker("argmax"), "x", x), implementation=implementation)

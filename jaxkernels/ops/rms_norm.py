@@ -107,12 +107,24 @@ def rms_norm(
     gate: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`x / sqrt(mean(x²) + eps) · (weight + weight_offset)` over the last axis.
+    """Scales each row to a root mean square of 1, then multiplies it by a weight.
 
-    Without a weight there is no scaling. Gemma has `weight_offset=1`.
+    That is `x / sqrt(mean(x²) + eps) · (weight + weight_offset)`, over the last axis.
 
-    `residual`, of the shape and type of `x`, is added to the result before it is rounded. Or
-    the result is multiplied by `silu(gate)`, with `gate` like `x`.
+    Args:
+      x: `[..., W]`.
+      weight: `[W]`, or None for no scaling.
+      weight_offset: is added to the weight. Gemma has 1.
+      residual: of the shape and type of `x`. It is added to the result before that is rounded.
+      gate: of the shape and type of `x`. The result is multiplied by `silu(gate)`. It cannot be
+        given with `residual`.
+
+    Returns:
+      An array of the shape and type of `x`.
+
+    >>> x, weight = jnp.array([[3.0, -3.0]]), jnp.array([1.0, 2.0])
+    >>> print(jk.rms_norm(x, weight))
+    [[ 1. -2.]]
     """
     check = Checker("rms_norm")
     x = check.floats("x", x, min_rank=1)
@@ -137,7 +149,20 @@ def add_rms_norm(
     weight_offset: float = 0.0,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns `(rms_norm(total), total)`, where `total` is `x + residual` rounded to their type."""
+    """Adds a layer's output to the residual stream and normalises the sum, in one kernel.
+
+    Args:
+      x: `[..., W]`.
+      residual: of the shape and type of `x`.
+      weight: `[W]` or None. It, `eps` and `weight_offset` are those of `rms_norm`.
+
+    Returns:
+      `(rms_norm(total), total)`, both like `x`. `total` is `x + residual`, rounded to their type.
+
+    >>> normed, total = jk.add_rms_norm(jnp.array([[1.0, -1.0]]), jnp.array([[2.0, -2.0]]))
+    >>> print(normed, total)
+    [[ 1. -1.]] [[ 3. -3.]]
+    """
     check = Checker("add_rms_norm")
     x = check.floats("x", x, min_rank=1)
     return _ADD_RMS_NORM(

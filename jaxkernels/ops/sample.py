@@ -101,14 +101,26 @@ def sample(
     min_p: ArrayLike = 0.0,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """Draws an int32 id from each row of `logits`, with one key or one for each row.
+    """Draws a token from each row of logits, without sorting them.
 
-    Each option is a scalar or one value for each row, and may be traced. They apply in this order:
-    `temperature`; `top_k` (0 is off); `top_p`, the fewest most likely tokens whose renormalised
-    probability reaches it; `min_p`, relative to the most likely token. Tokens tied with the last
-    one kept are kept. `temperature=0`, `top_k=1` and rows with NaN or +inf give `argmax`.
+    The four options apply in the order below. Each is a scalar or has a value for each row,
+    `[...]`, and may be traced. One that is out of range raises if it is a Python number, and is
+    clamped if it is an array. Tokens tied with the last one kept are kept too.
 
-    An option out of range raises if it is a Python number, and is clamped if it is an array.
+    Args:
+      key: one JAX key, or one for each row, `[...]`.
+      logits: `[..., V]`.
+      temperature: divides the logits.
+      top_k: keeps only this many of the most likely tokens. 0 keeps all.
+      top_p: keeps the fewest most likely tokens whose renormalised probability reaches this.
+      min_p: drops tokens whose probability is less than this fraction of the highest.
+
+    Returns:
+      int32 ids, `[...]`. `temperature=0`, `top_k=1` and rows with NaN or +inf give `argmax`.
+
+    >>> logits = jnp.array([[0.0, 9.0, 1.0], [9.0, 0.0, 1.0]])
+    >>> print(jk.sample(jax.random.key(0), logits, temperature=0.8, top_p=0.9))
+    [1 0]
     """
     check = Checker("sample")
     check.implementation(implementation)

@@ -56,10 +56,14 @@ def softmax(
     causal: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`jax.nn.softmax(x · scale)` over the last axis.
+    """`jax.nn.softmax(x · scale)` over the last axis. The result has the shape and type of `x`.
 
-    With `causal`, `x` is `[..., Tq, Tk]` and row `i` sees the columns up to `i + Tk − Tq`. The
-    others give exactly 0, whatever they hold.
+    With `causal`, `x` is `[..., Tq, Tk]`, the scores of queries against keys, and row `i` sees the
+    columns up to `i + Tk − Tq`. The others give exactly 0, whatever they hold.
+
+    >>> print(jk.softmax(jnp.zeros((2, 2)), causal=True))
+    [[1.  0. ]
+     [0.5 0.5]]
     """
     check = Checker("softmax")
     causal = check.flag("causal", causal)

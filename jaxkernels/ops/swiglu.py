@@ -29,7 +29,12 @@ def _swiglu_coefficients(check: Checker, limit: Any, alpha: Any, up_offset: Any)
 
 @dataclasses.dataclass(frozen=True)
 class SwiGLU:
-    """`swiglu` with these options, for wherever there is an `activation=`."""
+    """Stands for `swiglu` with these options, as the `activation=` of `linear` or `experts`.
+
+    >>> gpt_oss = jk.SwiGLU(limit=7.0, alpha=1.702, up_offset=1.0)
+    >>> jk.linear(jnp.ones((3, 8)), jnp.ones((2 * 16, 8)), activation=gpt_oss).shape
+    (3, 16)
+    """
 
     limit: float | None = None
     alpha: float = 1.0
@@ -132,12 +137,25 @@ def swiglu(
     up_offset: float = 0.0,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`silu(gate half) · other half`, from `[..., 2F]` to `[..., F]`; with `up`, `silu(x) · up`.
+    """The gated activation of a feed-forward layer: `silu(gate) · up`.
 
-    With `shards=n` the last axis is `n` pairs of halves in a row, so that devices can split it.
-
-    In full it is `g · sigmoid(alpha · g) · (clip(up, ±limit) + up_offset)`, with
+    With all its options it is `g · sigmoid(alpha · g) · (clip(up, ±limit) + up_offset)`, where
     `g = min(gate, limit)`. gpt-oss has `limit=7, alpha=1.702, up_offset=1`.
+
+    Args:
+      x: `[..., 2F]`, the gate and `up` side by side, as one projection gives them. If `up` is
+        given, it is the gate alone, `[..., F]`.
+      up: of the shape and type of `x`.
+      gate: which half of `x` is the gate.
+      shards: for tensor parallelism. The last axis of `x` is this many equal parts, each with its
+        own two halves, so that a device that holds one part needs nothing from the others.
+
+    Returns:
+      `[..., F]`, of the type of `x`.
+
+    >>> x = jnp.array([[0.0, 20.0, 5.0, 2.0]])  # two gates, then the values that they scale
+    >>> print(jk.swiglu(x))
+    [[ 0. 40.]]
     """
     check = Checker("swiglu")
     halves = _halves(check, x, up, gate, shards)
@@ -154,6 +172,12 @@ def geglu(
     shards: int = 1,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`swiglu` with the tanh form of GELU in place of SiLU, as in Gemma."""
+    """`gelu(gate) · up`, with the tanh form of GELU, as in Gemma.
+
+    The arguments are those of `swiglu`: `[..., 2F]`, or two arrays `[..., F]`, give `[..., F]`.
+
+    >>> print(jk.geglu(jnp.array([[0.0, 20.0]]), jnp.array([[5.0, 2.0]])))
+    [[ 0. 40.]]
+    """
     halves = _halves(Checker("geglu"), x, up, gate, shards)
     return _GEGLU(**halves, activation=_NAMED["geglu"], implementation=implementation)

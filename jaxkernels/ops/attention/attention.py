@@ -179,7 +179,10 @@ def attention(
     exact: bool = False,
     implementation: Implementation = None,
 ) -> Any:
-    """Differentiable attention that stores no scores and repeats no keys.
+    """Attention for training: `softmax(scale · q kᵀ) v`, causal by default.
+
+    It is differentiable, and neither pass stores the `[Tq, Tk]` scores or repeats the keys for
+    each query head.
 
     Args:
       q: `[..., Tq, H, D]`. Query `i` sits at position `i + Tk − Tq`, so the last query sees all
@@ -187,21 +190,28 @@ def attention(
       k: `[..., Tk, G, D]`, where `G` divides `H`. Head `h` reads KV head `h // (H/G)`.
       v: like `k`. It may have a head size of its own, which the result then has.
       causal: a query sees only the keys up to its own position.
-      scale: of the scores, `D ** -0.5` by default.
+      scale: multiplies the scores. It is `D ** -0.5` by default.
       window: a causal query sees only this many keys, its own included.
       softcap: turns a score `z` into `softcap · tanh(z / softcap)`.
-      segment_ids: `[..., T]`, where `Tq = Tk`. A query sees only keys with its own id.
-        Ids may be integers or booleans, in any order.
+      segment_ids: `[..., T]`, for documents packed into one row, where `Tq = Tk = T`. A query sees
+        only keys with its own id. Ids may be integers or booleans, in any order.
       mask: broadcasts to `[..., H, Tq, Tk]`. A query sees only keys where it is nonzero.
-      sinks: `[H]`, one more logit in the softmax's denominator.
+      sinks: `[H]`, one more logit for each head in the softmax's denominator.
       return_lse: also return the float32 `[..., Tq, H]` log-sum-exp of the visible scores, without
-        the sink.
-      exact: give the bits of `paged_attention`'s, however the sequences are batched and packed.
-        It is for causal attention with no `mask`, and heads of up to 256.
+        the sink. With it, results over parts of the keys can be merged.
+      exact: give the same bits as `paged_attention(exact=True)`, however the sequences are batched
+        and packed. It is for causal attention with no `mask`, and heads of up to 256.
 
     Returns:
-      An array like `q`. A query that sees no key gives zeros.
-      With `return_lse`, `(out, lse)`, where such a query has `-inf`.
+      `[..., Tq, H, D]`, of the type of `q`, or `(out, lse)` with `return_lse`. A query that sees no
+      key gives zeros and `-inf`.
+
+    >>> q = k = jnp.zeros((3, 1, 1))  # Equal scores, so each query averages the values it sees.
+    >>> v = jnp.array([2.0, 4.0, 9.0]).reshape(3, 1, 1)
+    >>> print(jk.attention(q, k, v).ravel())
+    [2. 3. 5.]
+    >>> print(jk.attention(q, k, v, segment_ids=jnp.array([0, 0, 1])).ravel())
+    [2. 3. 9.]
     """
     check = Checker("attention")
     q, k, v = checked_qkv(check, q=q, k=k, v=v)

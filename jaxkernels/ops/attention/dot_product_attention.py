@@ -116,6 +116,10 @@ def dot_product_attention(
     Returns:
       An array like `query` with `value`'s head size, or `(out, residual)`. A query that sees no
       key gives zeros and `-inf`.
+
+    >>> q, k, v = jnp.ones((2, 5, 4, 8)), jnp.ones((2, 5, 2, 8)), jnp.ones((2, 5, 2, 8))
+    >>> jk.dot_product_attention(q, k, v, is_causal=True).shape
+    (2, 5, 4, 8)
     """
     check = Checker("dot_product_attention")
     expected = "be 0 unless deterministic=True, since the kernel has no dropout"

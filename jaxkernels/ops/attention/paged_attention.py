@@ -135,22 +135,25 @@ def paged_attention(
     exact: bool = False,
     implementation: Implementation = None,
 ) -> Any:
-    """Causal attention of new tokens, which are already in `cache`, over their sequences.
+    """Attention for inference: the new tokens of `S` sequences attend to their keys in a cache.
+
+    It is causal, and the new tokens' own keys and values must already have been written. One call
+    can decode (one new token for each sequence), prefill (many), or mix the two.
 
     Args:
       q: `[S, H, D]` to decode, or `[T, H, D]` with `query_starts`.
-      cache: the keys and values. Head `h` reads KV head `h // (H/G)`.
-        All heads read the same rows of a `LatentCache`, and the result has its `value_dim`.
-      block_tables: `[S, max_pages]`, each sequence's page ids.
-      context_lens: `[S]`, counting the new tokens.
+      cache: the keys and values. Head `h` reads KV head `h // (H/G)`. All heads read the same rows
+        of a `LatentCache`, and the result's head size is then its `value_dim`.
+      block_tables: `[S, max_pages]`, the pages that hold each sequence, in order.
+      context_lens: `[S]`, each sequence's length, counting its new tokens.
       query_starts: `[S + 1]`, from 0 and never falling. Sequence `s` owns the rows of `q` from
         `query_starts[s]` up to `query_starts[s + 1]`, which are its last tokens. Any further rows
         are padding.
-      scale: of the scores, `D ** -0.5` by default.
+      scale: multiplies the scores. It is `D ** -0.5` by default.
       alibi_slopes: `[H]`. Adds `slope · (key position − query position)` to the capped scores.
       window: a query sees only this many keys, its own included.
       softcap: turns a score `z` into `softcap · tanh(z / softcap)`.
-      sinks: `[H]`, one more logit in the softmax's denominator.
+      sinks: `[H]`, one more logit for each head in the softmax's denominator.
       return_lse: also return the float32 `[T, H]` log-sum-exp of the scores, without the sink.
       exact: a query's result is the same to the bit in any batch, chunk and page size, and in
         `attention`. It is for a `KVCache` that is not FP8, with heads of up to 256.
@@ -158,6 +161,13 @@ def paged_attention(
     Returns:
       An array like `q`, or `(out, lse)`. A query that sees no key gives zeros and `-inf`; one that
       meets a bad page id or length gives NaN.
+
+    >>> cache = jk.KVCache.zeros(4, 2, 1, 1, jnp.float32)  # 4 pages of 2 tokens
+    >>> k, v = jnp.zeros((3, 1, 1)), jnp.array([2.0, 4.0, 9.0]).reshape(3, 1, 1)
+    >>> cache = jk.write_kv(cache, k, v, jnp.array([6, 7, 2]))  # all of page 3, then page 1
+    >>> q, pages, lengths = jnp.zeros((1, 1, 1)), jnp.array([[3, 1]]), jnp.array([3])
+    >>> print(jk.paged_attention(q, cache, pages, lengths))  # the mean of the values
+    [[[5.]]]
     """
     check = Checker("paged_attention")
     q = check.floats("q", q)

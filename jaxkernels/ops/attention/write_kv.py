@@ -39,9 +39,21 @@ def write_kv(
     *,
     implementation: Implementation = None,
 ) -> KVCache:
-    """The cache with `k` and `v`, `[..., G, D]`, stored at `slots`.
+    """Stores new tokens' keys and values in a cache, and returns the updated cache.
 
-    A donated cache is updated in place. A write to a slot that is out of range is dropped.
+    Under `jax.jit`, donate the cache, so that it is updated in place and not copied.
+
+    Args:
+      k: `[..., G, D]`, of the cache's type unless that is FP8.
+      v: like `k`.
+      slots: `[...]`, where each token goes: `page · page_size + offset`. A write to a slot that is
+        out of range is dropped, so −1 marks padding.
+
+    >>> cache = jk.KVCache.zeros(2, 2, 1, 1, jnp.float32)  # 2 pages of 2 tokens
+    >>> k = v = jnp.array([7.0, 8.0]).reshape(2, 1, 1)
+    >>> cache = jax.jit(jk.write_kv, donate_argnums=0)(cache, k, v, jnp.array([3, -1]))
+    >>> print(cache.k.ravel())
+    [0. 0. 0. 7.]
     """
     check = Checker("write_kv")
     k = check.floats("k", k, min_rank=2)

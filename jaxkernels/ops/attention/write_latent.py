@@ -24,9 +24,18 @@ _WRITE_LATENT = Op(
 def write_latent(
     cache: LatentCache, rows: ArrayLike, slots: ArrayLike, *, implementation: Implementation = None
 ) -> LatentCache:
-    """The cache with `rows`, `[..., dim]`, stored at `slots`.
+    """Stores new tokens' rows in a `LatentCache`, and returns the updated cache.
 
-    A donated cache is updated in place. A write to a slot that is out of range is dropped.
+    Under `jax.jit`, donate the cache, so that it is updated in place and not copied.
+
+    Args:
+      rows: `[..., dim]`, of the cache's type.
+      slots: `[...]`, as in `write_kv`. A write to a slot that is out of range is dropped.
+
+    >>> cache = jk.LatentCache.zeros(2, 4, 3, jnp.float32, value_dim=2)  # 2 pages of 4 tokens
+    >>> cache = jk.write_latent(cache, jnp.array([[1.0, 2.0, 3.0]]), jnp.array([5]))
+    >>> print(cache.rows[1, 1])
+    [1. 2. 3.]
     """
     check = Checker("write_latent")
     new: jax.Array = check.floats("rows", rows, min_rank=1)

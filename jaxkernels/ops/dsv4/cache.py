@@ -45,7 +45,13 @@ def checked_cache(check: Checker, name: str, cache: Any) -> jax.Array:
 
 
 def empty_cache(num_pages: int, page_size: int) -> jax.Array:
-    """Zeroed pages in FlashMLA's FP8 format: uint8 `[num_pages, page_bytes]`."""
+    """Makes a zeroed cache in FlashMLA's FP8 format, as uint8 `[num_pages, page_bytes]`.
+
+    Each token's 512 values take 584 bytes, and a page is rounded up to a multiple of 576 bytes.
+
+    >>> jk.dsv4.empty_cache(num_pages=2, page_size=64).shape
+    (2, 37440)
+    """
     check = Checker("dsv4.empty_cache")
     page_bytes = reference.page_bytes(check.integer("page_size", page_size))
     return jnp.zeros((check.integer("num_pages", num_pages, minimum=0), page_bytes), jnp.uint8)
@@ -63,9 +69,24 @@ def k_norm_rope_store(
     eps: float = 1e-6,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """Normalises `kv`, `[..., 512]`, rotates its last 64 elements, and stores it at `slots`.
+    """Normalises each token's row, rotates its last 64 elements, and stores it in the cache.
 
-    A donated cache is updated in place. A write to a slot that is out of range is dropped.
+    Args:
+      cache: as from `empty_cache`. If it is donated, it is updated in place.
+      kv: `[..., 512]`. A row is both a token's key and its value.
+      weight: `[512]` or None, for `rms_norm`.
+      positions: integers that broadcast to `[...]`.
+      table: from `rope_table`, with a rotary size of 64.
+      slots: `[...]`, each `page · page_size + offset`. A write that is out of range is dropped.
+
+    Returns:
+      The updated cache.
+
+    >>> cache, table = jk.dsv4.empty_cache(2, 4), jk.rope_table(64, 16)
+    >>> positions, slots = jnp.array([0]), jnp.array([5])
+    >>> cache = jk.dsv4.k_norm_rope_store(cache, jnp.ones((1, 512)), None, positions, table, slots)
+    >>> print(jk.dsv4.read_cache(cache, slots, jnp.float32)[0, :3])
+    [1. 1. 1.]
     """
     check = Checker("dsv4.k_norm_rope_store")
     kv = check.floats("kv", kv, min_rank=1)
@@ -93,7 +114,14 @@ def read_cache(
     *,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """The rows at `slots`, `[..., 512]`. A slot that is out of range gives NaN."""
+    """Decodes the rows at `slots`, `[...]`, to `[..., 512]` of `dtype`.
+
+    A slot that is out of range gives NaN.
+
+    >>> rows = jk.dsv4.read_cache(jk.dsv4.empty_cache(2, 4), jnp.array([5, 8]), jnp.float32)
+    >>> print(rows.shape, rows[:, 0])
+    (2, 512) [ 0. nan]
+    """
     check = Checker("dsv4.read_cache")
     return _READ(
         cache=checked_cache(check, "cache", cache),

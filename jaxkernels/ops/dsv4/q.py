@@ -41,7 +41,13 @@ def q_norm_rope(
     eps: float = 1e-6,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`rms_norm` with no weight over each head of `q`, `[..., H, D]`, then the rotation."""
+    """Prepares attention's queries: `rms_norm` with no weight over each head, then the rotation.
+
+    `q` is `[..., H, D]`, and the result is like it. `positions` and `table` are those of `rope`.
+
+    >>> jk.dsv4.q_norm_rope(jnp.ones((3, 2, 512)), jnp.arange(3), jk.rope_table(64, 16)).shape
+    (3, 2, 512)
+    """
     check = Checker("dsv4.q_norm_rope")
     q = check.floats("q", q, min_rank=2)
     named = dsv4_rotation(check, positions, table, q.shape[:-2], q.shape[-1])
@@ -59,10 +65,23 @@ def indexer_q(
     weight_scale: float = 1.0,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Rotates `q`, `[..., H, 128]`, and takes its orthonormal Hadamard transform `y`.
+    """Prepares the queries of the indexer, which picks the keys for `sparse_attention`.
 
-    With `s = max(amax(y), 1e-4) / 448` for each head, it returns `y / s` as float8_e4m3fn, and
-    `weights · weight_scale · s` as float32.
+    It rotates each head, takes its orthonormal Hadamard transform `y`, and rounds that to FP8 with
+    the scale `s = max(amax(y), 1e-4) / 448`.
+
+    Args:
+      q: `[..., H, 128]`.
+      weights: `[..., H]`, each head's weight in the indexer's score.
+      positions: as in `rope`, like `table`.
+
+    Returns:
+      `y / s` as float8_e4m3fn `[..., H, 128]`, and `weights · weight_scale · s` as float32.
+
+    >>> q, weights, table = jnp.ones((3, 2, 128)), jnp.ones((3, 2)), jk.rope_table(64, 16)
+    >>> q, weights = jk.dsv4.indexer_q(q, weights, jnp.arange(3), table)
+    >>> print(q.dtype, q.shape, weights.shape)
+    float8_e4m3fn (3, 2, 128) (3, 2)
     """
     check = Checker("dsv4.indexer_q")
     q, weights = check.floats("q", q, min_rank=2), check.floats("weights", weights)

@@ -64,6 +64,10 @@ def sparse_attention(
 
     Returns:
       An array like `q`, or `(out, lse)`. A token with no slots gives zeros and `-inf`.
+
+    >>> indices = jnp.array([[0, 1, 5], [2, -1, -1]])  # 2 tokens, which see 3 keys and 1
+    >>> jk.dsv4.sparse_attention(jnp.ones((2, 4, 512)), jk.dsv4.empty_cache(2, 4), indices).shape
+    (2, 4, 512)
     """
     check = Checker("dsv4.sparse_attention")
     q = check.floats("q", q, min_rank=2)

@@ -54,9 +54,10 @@ def experts(
     exact: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """For each token, the sum over `k` of `weights[k] · down[e] @ activation(gate_up[e] @ x)`.
+    """The feed-forward layer of a mixture of experts, in which each token uses `K` of `E` experts.
 
-    `e` is `ids[k]`. No token is dropped, and experts that no token chose are never read.
+    A token's result is the sum over `k` of `weights[k] · down[e] @ activation(gate_up[e] @ x)`,
+    where `e = ids[k]`. No token is dropped, and experts that no token chose are never read.
 
     Args:
       x: `[..., W]`.
@@ -66,14 +67,19 @@ def experts(
       weights: `[..., K]`. `route` gives these and the ids.
       activation: "swiglu", "geglu" or a `SwiGLU`.
       gate_up_bias: `[E, 2F]`, added before the activation.
-      down_bias: `[E, W]`, added before the weight multiplies.
+      down_bias: `[E, W]`, added to an expert's result before its weight multiplies it.
       residual: like `x`, and added last.
-      shards: the rows of `gate_up` are so many pairs of halves, so that devices can split `F`.
+      shards: as in `swiglu`, for the rows of `gate_up`. It lets devices split `F`.
       allow_int8: as in `linear`. Only the CPU rounds to int8 here.
       exact: a token's result is the same to the bit among any others, whichever experts they use.
 
     Returns:
       An array like `x`, differentiable in every float argument.
+
+    >>> x, router_logits = jnp.ones((5, 8)), jnp.zeros((5, 4))  # 5 tokens; 4 experts of width 16
+    >>> weights, ids = jk.route(router_logits, 2)
+    >>> jk.experts(x, jnp.ones((4, 2 * 16, 8)), jnp.ones((4, 8, 16)), ids, weights).shape
+    (5, 8)
     """
     check = Checker("experts")
     x = check.floats("x", x, min_rank=1)

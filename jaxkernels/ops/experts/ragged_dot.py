@@ -111,6 +111,10 @@ def ragged_dot(
 
     Returns:
       `[M, out]`. Rows past the last group are zeros. It is differentiable in `lhs` and `rhs`.
+
+    >>> rhs = jnp.array([[[10.0]], [[20.0]]])  # two matrices of 1 × 1
+    >>> print(jk.ragged_dot(jnp.ones((4, 1)), rhs, jnp.array([2, 1])).ravel())
+    [10. 10. 20.  0.]
     """
     check = Checker("ragged_dot")
     lhs, rhs = check.floats("lhs", lhs, min_rank=2), check.floats("rhs", rhs)

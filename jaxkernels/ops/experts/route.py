@@ -54,19 +54,24 @@ def route(
     scale: float = 1.0,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """Chooses `top_k` experts for each token, by the scores of its `logits`, `[..., E]`.
+    """Chooses `top_k` experts for each token, and the weights with which `experts` mixes them.
 
     Args:
-      score: the function that turns logits into scores.
+      logits: `[..., E]`, from the router's projection.
+      score: the function that turns logits into scores. The chosen scores are the weights.
       renormalize: whether a token's weights are divided by their sum.
       choice_bias: `[E]`. It is added to the scores for the choice, but not for the weights.
-      num_groups: the experts are so many equal groups in a row.
-      top_groups: choose only within so many groups, those whose two best sum highest.
+      num_groups: divides the experts into this many equal groups of consecutive ids.
+      top_groups: choose only within this many groups, those whose two best experts sum highest.
       scale: multiplies the weights, last.
 
     Returns:
       float32 weights and int32 ids, both `[..., top_k]`, from the best down. Among equals the lower
       id comes first. Ids are always in range and distinct. The weights are differentiable.
+
+    >>> weights, ids = jk.route(jnp.log(jnp.array([[0.1, 0.2, 0.1, 0.6]])), 2)
+    >>> print(weights, ids)
+    [[0.75 0.25]] [[3 1]]
     """
     check = Checker("route")
     logits = check.floats("logits", logits, min_rank=1)

@@ -47,7 +47,15 @@ def dequantize(
     *,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """The [out, in] values of `weight`: exact in float32, else rounded once."""
+    """A quantised weight's values, as a dense `[out, in]` array, or `[E, out, in]` for experts.
+
+    They are exact in float32, and rounded once for a narrower `dtype`.
+
+    >>> weight = jk.quantize(jnp.full((2, 32), 127.0), "Q8_0")
+    >>> print(jk.dequantize(weight)[:, :2])
+    [[127. 127.]
+     [127. 127.]]
+    """
     check = Checker("dequantize")
     planes = planes_of(check.op, weight, (2, 3))._asdict()
     name = check.float_dtype("dtype", dtype).name

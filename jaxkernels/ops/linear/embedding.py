@@ -109,11 +109,21 @@ def embedding(
     scale: float = 1.0,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """The rows `ids` of an [out, in] weight, as [..., in]. An id out of range gives NaN.
+    """Looks up rows of a matrix by their ids.
 
-    `dtype` defaults to a dense weight's own type, and to float32 for a quantised one.
+    Args:
+      weight: `[V, W]`, dense or quantised.
+      ids: integers, `[...]`. One that is out of range gives a row of NaN.
+      dtype: the result's type. By default it is a dense weight's own, and float32 otherwise.
+      scale: multiplies the rows before they are rounded to `dtype`. Gemma has `sqrt(W)`.
 
-    `scale` multiplies the rows before they are rounded to `dtype`. Gemma has `sqrt(in)`.
+    Returns:
+      `[..., W]`.
+
+    >>> print(jk.embedding(jnp.array([[1.0, 2.0], [3.0, 4.0]]), jnp.array([1, 0, -1])))
+    [[ 3.  4.]
+     [ 1.  2.]
+     [nan nan]]
     """
     check = Checker("embedding")
     arguments = weights.weight_arguments(check, weight)

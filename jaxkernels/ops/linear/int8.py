@@ -11,8 +11,13 @@ DEFAULT = jax.make_user_context(True)
 
 
 def default_allow_int8(allow: bool) -> AbstractContextManager[None]:
-    """Sets `linear`'s `allow_int8` inside a `with` block, and so reaches layers and whole models.
+    """A context manager that sets the default of `allow_int8` in `linear` and `experts`.
 
-    Like `jax.default_matmul_precision`, it holds for this thread, and for jitted functions too.
+    It reaches calls that you do not make yourself, as in layers and whole models. Like
+    `jax.default_matmul_precision`, it holds for this thread, and for jitted functions too.
+
+    >>> weight = jk.quantize(jnp.ones((4, 32)), "Q8_0")
+    >>> with jk.default_allow_int8(False):
+    ...     y = jk.linear(jnp.ones((1, 32)), weight)  # x is not rounded to int8
     """
     return DEFAULT(Checker("default_allow_int8").flag("allow", allow))

@@ -149,16 +149,20 @@ def linear(
     exact: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`x[..., in] @ weight[out, in].T + bias`, for a dense array or a `QuantizedTensor`.
+    """`x @ weight.T + bias`, for a dense or quantised weight.
 
-    For the few tokens of a decode step, the norm, activation and residual share its kernel.
+    It can also do the norm before the product, and the activation and residual after it. For the
+    few tokens of a decode step, those share the product's kernel.
 
     Args:
+      x: `[..., in]`.
+      weight: `[out, in]`, an array or a `QuantizedTensor`.
+      bias: `[out]`.
       out_dtype: the result's type, by default that of `x`. Logits can stay float32 this way.
       norm: `[in]`. The product takes `rms_norm(x, norm, eps=eps)` in place of `x`.
       norm_offset: that norm's `weight_offset`.
-      activation: "swiglu" gives `swiglu(linear(...), shards=shards)`.
-        "geglu" gives `geglu`, and a `SwiGLU` gives `swiglu` with its options.
+      activation: "swiglu" gives `swiglu(linear(...), shards=shards)`, so the weight has the gate's
+        rows first. "geglu" gives `geglu`, and a `SwiGLU` gives `swiglu` with its options.
       residual: of the result's shape and type, and added to it last.
       allow_int8: whether kernels may round `x` to int8 for a quantised weight, which is fastest.
         Turn it off if a few of its channels are far larger than their neighbours. By
@@ -166,6 +170,16 @@ def linear(
       transposed: `weight` is a dense `[in, out]` array, as Flax stores it. It is not copied.
       exact: a token's result is the same to the bit among any number of others. It also equals
         that of the norm, product, activation and addition as separate calls.
+
+    Returns:
+      `[..., out]`, or `[..., out/2]` with an activation.
+
+    >>> x, weight = jnp.array([[1.0, 2.0]]), jnp.array([[1.0, 0.0], [0.0, 1.0], [1.0, 1.0]])
+    >>> print(jk.linear(x, weight))
+    [[1. 2. 3.]]
+    >>> gate_up = jk.quantize(jnp.ones((2 * 48, 32)), "Q8_0")
+    >>> jk.linear(jnp.ones((1, 32)), gate_up, norm=jnp.ones(32), activation="swiglu").shape
+    (1, 48)
     """
     check = Checker("linear")
     x = check.floats("x", x, min_rank=1)

@@ -122,7 +122,10 @@ def linear_logprobs(
     exact: bool = False,
     implementation: Implementation = None,
 ) -> Any:
-    """`log_softmax(z)[target]` in float32, for `z = linear(x, weight)`, which is never held whole.
+    """Each target token's log-probability, from hidden states and the weight of the output head.
+
+    That is `log_softmax(z)[target]`, for the logits `z = linear(x, weight)`. They are formed for a
+    few tokens at a time, so the `[..., V]` array is never in memory, in either pass.
 
     Args:
       x: `[..., W]`.
@@ -136,7 +139,12 @@ def linear_logprobs(
       exact: a token's results are the same to the bit among any number of others.
 
     Returns:
-      An array `[...]`, or a tuple of it and those asked for. All are differentiable.
+      float32 `[...]`, or a tuple of it and the others asked for, in the order above. All are
+      differentiable.
+
+    >>> x, weight = jnp.ones((2, 8)), jnp.ones((4, 8))  # 4 tokens, all equally likely
+    >>> print(jk.linear_logprobs(x, weight, jnp.array([3, -100])))  # log(1/4); ignored
+    [-1.386  0.   ]
     """
     check = Checker("linear_logprobs")
     check.implementation(implementation)
@@ -198,13 +206,27 @@ def linear_cross_entropy(
     transposed: bool = False,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """The float32 mean of `−linear_logprobs(x, weight, targets)`, with one product fewer in `grad`.
+    """The training loss of a language model, from hidden states and the weight of the output head.
 
-    A token with a negative target has no part in the mean, which is 0 if no token has.
+    It is the mean of `−linear_logprobs(x, weight, targets)`, and likewise never holds all the
+    logits. Its gradient takes one matrix product fewer than that expression's.
 
     Args:
+      x: `[..., W]`.
+      weight: `[V, W]`, dense or quantised.
+      targets: `[...]`. A token with a negative one, such as −100, has no part in the mean.
       token_weights: `[...]`. The mean is weighted by them.
+      softcap: turns the logits `z` into `softcap · tanh(z / softcap)`.
       z_loss: adds `z_loss · logsumexp(z)²` to each token's loss.
+      transposed: `weight` is a dense `[W, V]` array, as Flax stores it.
+
+    Returns:
+      A float32 scalar. It is 0 if every target is negative, and NaN if one is `V` or more.
+
+    >>> x, weight = jnp.ones((2, 8)), jnp.ones((4, 8))  # 4 tokens, all equally likely
+    >>> loss, x_grad = jax.value_and_grad(jk.linear_cross_entropy)(x, weight, jnp.array([3, -100]))
+    >>> print(f"{loss:.3f}", x_grad.shape)  # log(4)
+    1.386 (2, 8)
     """
     check = Checker("linear_cross_entropy")
     arguments = _arguments(check, x, weight, targets, softcap, transposed)

@@ -41,11 +41,18 @@ _QUANTIZE = Op(
 def quantize(
     weight: ArrayLike, qtype: str | enum.Enum, *, implementation: Implementation = None
 ) -> QuantizedTensor:
-    """Rounds an [out, in] matrix to "Q8_0" or "Q4_0", giving the same bytes as ggml.
+    """Rounds a dense weight to 8 or 4 bits a value, giving the same bytes as ggml.
 
-    `in` must be a multiple of 32. A block with a NaN or an infinity reads back as NaN.
+    Args:
+      weight: `[out, in]`, or `[E, out, in]` for `experts`. `in` must be a multiple of 32.
+      qtype: "Q8_0" or "Q4_0". Each block of 32 values gets one scale.
 
-    The weights of `experts`, [E, out, in], are taken too.
+    Returns:
+      A `QuantizedTensor` of that shape. A block with a NaN or an infinity reads back as NaN.
+
+    >>> weight = jk.quantize(jnp.ones((4, 64)), "Q4_0")
+    >>> weight, weight.nbytes
+    (QuantizedTensor(Q4_0, shape=(4, 64)), 144)
     """
     check = Checker("quantize")
     name = qtype_name(check.op, qtype, ("Q8_0", "Q4_0"))

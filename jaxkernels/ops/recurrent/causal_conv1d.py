@@ -86,14 +86,23 @@ def causal_conv1d(
     segment_ids: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
-    """`y[t] = Σ weight[:, j] · x[t − taps + 1 + j] + bias`, with zeros before the first token.
+    """Convolves each channel with a short filter of its own, over the token and those before it.
+
+    That is `y[t] = Σⱼ weight[:, j] · x[t − taps + 1 + j] + bias`, with zeros before the start.
 
     Args:
-      x: `[..., T, C]`. The result is like it.
-      weight: `[C, taps]`, with at most 8 taps. The last is that of the token itself.
+      x: `[..., T, C]`.
+      weight: `[C, taps]`, with at most 8 taps. The last multiplies the token itself.
       bias: `[C]`.
       activation: "silu" is applied to the result.
       segment_ids: `[..., T]`. The convolution starts afresh wherever they change.
+
+    Returns:
+      An array like `x`.
+
+    >>> x, weight = jnp.array([[1.0], [2.0], [3.0]]), jnp.array([[10.0, 1.0]])
+    >>> print(jk.causal_conv1d(x, weight).ravel())
+    [ 1. 12. 23.]
     """
     check = Checker("causal_conv1d")
     x = check.floats("x", x, min_rank=2)
@@ -118,11 +127,27 @@ def causal_conv1d_step(
     query_starts: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """`causal_conv1d` of the new tokens of some sequences. Returns `(y, states)`.
+    """`causal_conv1d` for inference: it continues `S` sequences from the inputs that it has kept.
 
-    `x` is `[T, C]`. `states` is a pool of `[slots, taps − 1, C]`, of the type of `x`: each
-    sequence's last inputs, the oldest first. If it is donated, it is updated in place. `slots`,
-    `context_lens` and `query_starts` are as in `gated_delta_rule_step`.
+    `weight`, `bias` and `activation` are those of `causal_conv1d`. `slots`, `context_lens` and
+    `query_starts` are those of `gated_delta_rule_step`.
+
+    Args:
+      x: the new tokens: `[S, C]`, or `[T, C]` with `query_starts`.
+      states: a pool of `[slots, taps − 1, C]`, of the type of `x`: each sequence's last inputs, the
+        oldest first. If it is donated, it is updated in place.
+
+    Returns:
+      `(y, states)`: an array like `x`, and the updated pool.
+
+    >>> weight, states, slots = jnp.array([[10.0, 1.0]]), jnp.zeros((4, 1, 1)), jnp.array([2])
+    >>> for length in (1, 2, 3):
+    ...     x = jnp.array([[float(length)]])
+    ...     y, states = jk.causal_conv1d_step(x, weight, states, slots, jnp.array([length]))
+    ...     print(y)
+    [[1.]]
+    [[12.]]
+    [[23.]]
     """
     check = Checker("causal_conv1d_step")
     x = check.floats("x", x)

@@ -200,15 +200,15 @@ def gated_delta_rule(
 ) -> Any:
     """Linear attention that keeps a matrix `S` for each head, in place of keys and values.
 
-    For each token in turn: `S ← exp(g) · S`, `S ← S + k · (beta · (v − Sᵀk))ᵀ`, and the result is
-    `scale · Sᵀq`.
+    For each token in turn, the state decays, `S ← exp(g) · S`, and what it holds for the key moves
+    towards the value, `S ← S + k · (beta · (v − Sᵀk))ᵀ`. The token's result is then `scale · Sᵀq`.
 
     Args:
       q: `[..., T, Hk, Dk]`, with `Dk` at most 128.
       k: like `q`.
       v: `[..., T, Hv, Dv]`. Head `h` uses the query and key of head `h // (Hv/Hk)`.
       g: `[..., T, Hv]`, the logarithm of the decay, so at most 0.
-      beta: `[..., T, Hv]`, how much of the error is written.
+      beta: `[..., T, Hv]`, how far the state moves, usually from 0 to 1.
       scale: `Dk ** -0.5` by default.
       normalize_qk: first divide `q` and `k` by `sqrt(Σ x² + 1e-6)`.
       segment_ids: `[..., T]`. The state starts from zero wherever they change.
@@ -216,7 +216,12 @@ def gated_delta_rule(
       return_state: also return the float32 state after the last token.
 
     Returns:
-      An array like `v`, or `(out, state)`.
+      An array like `v`, or `(out, state)`. Both are differentiable.
+
+    >>> q = k = jnp.ones((3, 1, 1))
+    >>> v, g, beta = jnp.full((3, 1, 1), 8.0), jnp.zeros((3, 1)), jnp.full((3, 1), 0.5)
+    >>> print(jk.gated_delta_rule(q, k, v, g, beta).ravel())  # half way to 8 each time
+    [4. 6. 7.]
     """
     check = Checker("gated_delta_rule")
     arguments = _checked_tokens(check, (q, k, v, g, beta), scale, normalize_qk)
@@ -250,16 +255,31 @@ def gated_delta_rule_step(
     normalize_qk: bool = False,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """`gated_delta_rule` of the new tokens of some sequences. Returns `(out, states)`.
+    """`gated_delta_rule` for inference: it continues `S` sequences from their states in a pool.
 
-    The first five arguments have one token axis, which `query_starts` divides as it does for
-    `paged_attention`. Without that, each sequence has one token.
+    The first five arguments are those of `gated_delta_rule`, with one token axis that holds the new
+    tokens of all the sequences.
 
     Args:
-      states: a pool of float32 `[slots, Hv, Dk, Dv]`. If it is donated, it is updated in place.
+      states: the pool, float32 `[slots, Hv, Dk, Dv]`. If it is donated, it is updated in place.
       slots: `[S]`, each sequence's own place in the pool. A bad one gives NaN.
-      context_lens: `[S]`, counting the new tokens. A sequence with no others starts from zero,
-        whatever its slot holds. One of length 0 gives zeros, and leaves the pool alone.
+      context_lens: `[S]`, each sequence's length, counting its new tokens. A sequence with no
+        earlier tokens starts from zero, whatever its slot holds. One of length 0 gives zeros, and
+        leaves the pool alone.
+      query_starts: `[S + 1]`, which divides the tokens among the sequences, as in
+        `paged_attention`. Without it, each sequence has one new token.
+
+    Returns:
+      `(out, states)`: an array like `v`, and the updated pool.
+
+    >>> q = k = jnp.ones((1, 1, 1))
+    >>> v, g, beta = jnp.full((1, 1, 1), 8.0), jnp.zeros((1, 1)), jnp.full((1, 1), 0.5)
+    >>> states, slots = jnp.zeros((4, 1, 1, 1)), jnp.array([2])
+    >>> for n in (1, 2):
+    ...     out, states = jk.gated_delta_rule_step(q, k, v, g, beta, states, slots, jnp.array([n]))
+    ...     print(out)
+    [[[4.]]]
+    [[[6.]]]
     """
     check = Checker("gated_delta_rule_step")
     arguments = _checked_tokens(check, (q, k, v, g, beta), scale, normalize_qk)

@@ -127,17 +127,32 @@ def rope(
     mrope_interleaved: bool = False,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, Any]:
-    """Rotates `q`, `[..., H, D]`, and `k`, `[..., G, D]` or None, by their tokens' positions.
+    """Applies rotary position embeddings (RoPE) to queries and keys.
+
+    The first `R` elements of each head form pairs, and each pair is rotated by an angle that
+    `table` gives for the token's position.
 
     Args:
-        positions: integers that broadcast to `...`; `[3, ...]` with `mrope_section`.
-        table: `[P, R]` from `rope_table`, or complex64 `[P, R/2]`. Pass a float32 table of
-            alternating cosines and sines as `table.view(jnp.complex64)`.
-        interleaved: pairs are `(2j, 2j + 1)`, as in GPT-J, and not `(j, j + R/2)`, as in NeoX.
-        rotary_last: rotates the last `R` elements of a head, and not the first.
-        inverse: turns the other way.
-        mrope_section: how many pairs take the time, height and width position.
-        mrope_interleaved: the three take turns, as in Qwen3-VL, and not one section each.
+      q: `[..., H, D]`.
+      k: `[..., G, D]`, or None.
+      positions: integers that broadcast to `[...]`, or `[3, ...]` with `mrope_section`.
+      table: `[P, R]` from `rope_table`, or complex64 `[P, R/2]`. Pass a float32 table of
+        alternating cosines and sines as `table.view(jnp.complex64)`.
+      interleaved: pairs are `(2j, 2j + 1)`, as in GPT-J, and not `(j, j + R/2)`, as in NeoX.
+      rotary_last: rotates the last `R` elements of a head, and not the first.
+      inverse: turns the other way.
+      mrope_section: for the M-RoPE of vision models: how many pairs take the time, the height and
+        the width position.
+      mrope_interleaved: the three take turns, as in Qwen3-VL, and not one section each.
+
+    Returns:
+      `(q, k)`, with the shapes and type that they came with.
+
+    >>> q = jnp.array([[[1.0, 0.0]], [[1.0, 0.0]]])  # 2 tokens, with one head of one pair
+    >>> q, _ = jk.rope(q, None, jnp.arange(2), jk.rope_table(2, 16))
+    >>> print(q[:, 0])  # turned by 0 and by 1 radian
+    [[1.    0.   ]
+     [0.54  0.841]]
     """
     check = Checker("rope")
     q, k = _checked_heads(check, q, k)
@@ -155,9 +170,20 @@ def apply_rotary(
     *,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, Any]:
-    """transformers' `x·cos + rotate_half(x)·sin`, on the first `R` elements of each head.
+    """RoPE in transformers' form, `x·cos + rotate_half(x)·sin`, on `R` elements of each head.
 
-    `cos` and `sin` are `[..., R]`, broadcast to the token axes and shared by all heads.
+    Args:
+      q: `[..., H, D]`. Its first `R` elements are rotated.
+      k: `[..., G, D]`, or None.
+      cos: broadcasts to `[..., R]`. All heads share it.
+      sin: likewise.
+
+    Returns:
+      `(q, k)`, with the shapes and type that they came with.
+
+    >>> q, _ = jk.apply_rotary(jnp.array([[1.0, 2.0]]), None, jnp.zeros(2), jnp.ones(2))
+    >>> print(q)  # a quarter turn
+    [[-2.  1.]]
     """
     check = Checker("apply_rotary")
     q, k = _checked_heads(check, q, k)
@@ -191,10 +217,25 @@ def qk_norm_rope(
     mrope_interleaved: bool = False,
     implementation: Implementation = None,
 ) -> tuple[Any, ...]:
-    """`rms_norm` over each head, with weights `[D]` or None, then `rope`. Returns `(q, k)`.
+    """`rms_norm` over each head of the queries and keys, then `rope`, in one kernel, as in Qwen3.
 
-    `residual=(q_residual, k_residual)` is added first, as in `add_rms_norm`, and the result is then
-    `(q, k, q_sum, k_sum)`.
+    The other arguments are those of `rope` and `rms_norm`.
+
+    Args:
+      q: `[..., H, D]`.
+      k: `[..., G, D]`, or None.
+      q_weight: `[D]`, or None for a norm with no scaling.
+      k_weight: likewise.
+      residual: `(q_residual, k_residual)`, which are added first, as in `add_rms_norm`.
+
+    Returns:
+      `(q, k)`, with the shapes and type that they came with. With `residual`, it is
+      `(q, k, q_sum, k_sum)`.
+
+    >>> q, k, weight = jnp.ones((3, 4, 8)), jnp.ones((3, 2, 8)), jnp.ones(8)
+    >>> q, k = jk.qk_norm_rope(q, k, jnp.arange(3), jk.rope_table(8, 16), weight, weight)
+    >>> q.shape, k.shape
+    ((3, 4, 8), (3, 2, 8))
     """
     check = Checker("qk_norm_rope")
     q, k = _checked_heads(check, q, k)

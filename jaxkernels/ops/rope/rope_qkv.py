@@ -145,10 +145,25 @@ def rope_qkv(
     mrope_interleaved: bool = False,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Splits `qkv`, `[..., (H + 2G)·D]`, into `(q, k, v)`, and applies `rope` to q and k.
+    """Splits one projection's output into queries, keys and values, and rotates the first two.
 
-    With `qk_norm=(q_weight, k_weight)` it applies `qk_norm_rope`. With `shards=n` the last axis is
-    `n` packings in a row, each with `1/n` of the heads, so that devices can split it.
+    The other arguments are those of `rope` and `qk_norm_rope`.
+
+    Args:
+      qkv: `[..., (H + 2G)·D]`: the query heads, then the keys' heads, then the values'.
+      num_heads: `H`.
+      num_kv_heads: `G`.
+      qk_norm: `(q_weight, k_weight)`, to normalise each head first, as `qk_norm_rope` does.
+      shards: for tensor parallelism. The last axis is this many equal parts, each with the
+        queries, keys and values of its share of the heads, so that devices can split it.
+
+    Returns:
+      `(q, k, v)`: `[..., H, D]`, `[..., G, D]` and `[..., G, D]`.
+
+    >>> qkv, table = jnp.ones((3, (4 + 2 * 2) * 8)), jk.rope_table(8, 16)
+    >>> q, k, v = jk.rope_qkv(qkv, jnp.arange(3), table, num_heads=4, num_kv_heads=2)
+    >>> q.shape, k.shape, v.shape
+    ((3, 4, 8), (3, 2, 8), (3, 2, 8))
     """
     check = Checker("rope_qkv")
     qkv = check.floats("qkv", qkv, min_rank=1)
@@ -180,7 +195,20 @@ def rope_qkv_to_cache(
     mrope_interleaved: bool = False,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, KVCache]:
-    """`rope_qkv` then `write_kv`, in one kernel and with the same bits. Returns `(q, cache)`."""
+    """`rope_qkv` and then `write_kv`, in one kernel, and with the same bits as the two.
+
+    `qkv` is `[..., (H + 2G)·D]`, where `G` and `D` are the cache's, and `slots` is `[...]`.
+
+    Returns:
+      `(q, cache)`: the rotated queries, `[..., H, D]`, and the cache with the new keys and values.
+
+    >>> cache = jk.KVCache.zeros(4, 16, 2, 8, jnp.float32)
+    >>> qkv, table = jnp.ones((3, (4 + 2 * 2) * 8)), jk.rope_table(8, 16)
+    >>> positions = slots = jnp.arange(3)
+    >>> q, cache = jk.rope_qkv_to_cache(qkv, positions, table, cache, slots, num_heads=4)
+    >>> q.shape
+    (3, 4, 8)
+    """
     check = Checker("rope_qkv_to_cache")
     qkv = check.floats("qkv", qkv, min_rank=1)
     named = cache_arguments(check, cache, qkv.dtype)

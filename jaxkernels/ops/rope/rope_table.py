@@ -135,13 +135,23 @@ def rope_table(
     frequencies: ArrayLike | None = None,
     dtype: DTypeLike = jnp.float32,
 ) -> jax.Array:
-    """A `[P, R]` table whose row `p` is `cos(p·f)` then `sin(p·f)`, computed in float64.
+    """Makes the table of cosines and sines that `rope` and the ops like it take.
 
     Args:
-        base: `f[j] = base^(−2j/R)`. A `rope_theta` in `scaling` takes its place.
-        scaling: a Hugging Face `rope_scaling` or `rope_parameters` dict. `dynamic` and `longrope`
-            choose their frequencies once, for the length `max_positions`.
-        frequencies: `[R/2]`, to use as `f`. They may be traced, and then have derivatives.
+      rotary_dim: `R`, how many elements of a head are rotated. It is usually the head size.
+      max_positions: `P`. Positions must be less than this.
+      base: gives the frequencies, `f[j] = base^(−2j/R)`. A `rope_theta` in `scaling` takes its
+        place.
+      scaling: a Hugging Face `rope_scaling` or `rope_parameters` dict. `dynamic` and `longrope`
+        choose their frequencies once, for the length `max_positions`.
+      frequencies: `[R/2]`, to use as `f`. They may be traced, and then have derivatives.
+
+    Returns:
+      `[P, R]`, whose row `p` is `cos(p·f)` and then `sin(p·f)`, computed in float64.
+
+    >>> table = jk.rope_table(4, 1024, base=1e6)
+    >>> print(table.shape, table[0])
+    (1024, 4) [1. 1. 0. 0.]
     """
     pairs, odd = divmod(_check.integer("rotary_dim", rotary_dim), 2)
     _check.that(not odd, "rotary_dim", "be even", rotary_dim)
