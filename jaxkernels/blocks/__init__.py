@@ -1,4 +1,9 @@
-"""The parts of a pre-norm decoder, as pure functions of weight pytrees, for any framework."""
+"""The parts of a decoder layer, as pure functions of their weights, for any framework.
+
+`W` is the model's width, and `F` that of its feed-forward network. Wherever a block takes a
+projection, that may be an `[out, in]` weight, dense or quantised; a tuple of such weights, whose
+results are put side by side; a `Linear`, which adds a bias; or any function of the activations.
+"""
 
 import jax
 

@@ -12,7 +12,19 @@ from jaxkernels.reference.precision import widen
 
 
 class AttentionWeights(NamedTuple):
-    """The packed QKV projection, the output projection, and any weights of Q's and K's norms."""
+    """The weights of `self_attention`.
+
+    Args:
+      qkv: a projection of `[(H + 2G)·D, W]`: the queries' rows, then the keys', then the values'.
+      out: a projection of `[W, H·D]`.
+      qk_norm: two weights of `[D]`, if each head of the queries and keys has an RMS norm.
+
+    >>> from jaxkernels import blocks
+    >>> q, k, v = jnp.ones((2 * 8, 16)), jnp.ones((8, 16)), jnp.ones((8, 16))
+    >>> weights = blocks.AttentionWeights(qkv=jnp.concatenate([q, k, v]), out=jnp.ones((16, 16)))
+    >>> weights.qkv.shape
+    (32, 16)
+    """
 
     qkv: Projection
     out: Projection
@@ -20,7 +32,27 @@ class AttentionWeights(NamedTuple):
 
 
 class Pages(NamedTuple):
-    """Where a step's tokens go in the cache, and what they see: see `paged_attention`."""
+    """For one step of inference: where its `T` tokens go in the cache, and what they attend to.
+
+    The tokens of the step's `S` sequences are laid end to end. All four arrays hold integers.
+
+    Args:
+      slots: `[T]`, each token's place: `page · page_size + offset`, or −1 not to store it.
+      block_tables: `[S, max_pages]`, each sequence's pages in order.
+      context_lens: `[S]`, each sequence's length, with the tokens of this step.
+      query_starts: `[S + 1]`, where each sequence's tokens begin, and where the last one's end.
+        `None` means one token for each sequence.
+
+    Here pages hold four tokens, and a sequence on pages 2 and 0 gets its fourth and fifth:
+
+    >>> from jaxkernels import blocks
+    >>> pages = blocks.Pages(
+    ...     slots=jnp.array([2 * 4 + 3, 0 * 4 + 0]),
+    ...     block_tables=jnp.array([[2, 0]]),
+    ...     context_lens=jnp.array([5]),
+    ...     query_starts=jnp.array([0, 2]),
+    ... )
+    """
 
     slots: jax.Array
     block_tables: jax.Array
@@ -49,14 +81,33 @@ def self_attention(
     output_gate: bool = False,
     **rope_options: Any,
 ) -> tuple[Any, jk.KVCache | None]:
-    """Packed QKV, RoPE, causal attention and the output projection. Returns `(y, cache)`.
+    """Projects `x` to queries, keys and values, applies RoPE, attends causally, and projects back.
 
-    With no cache, `x` is `[..., T, width]` and the result is differentiable. With `cache` and
-    `pages`, `x` is `[T, width]`, and its keys and values are stored before they are attended to.
+    `scale`, `window`, `softcap`, `segment_ids` and `sinks` are as in `attention`.
 
-    `sinks` is as in `attention`. With `output_gate`, each query head's rows are followed by as many
-    for a gate, whose sigmoid multiplies that head's result.
-    `rope_options` go to `rope_qkv`. Among them, `weight_offset` is that of Q's and K's norms.
+    Args:
+      x: `[..., T, W]`, or `[T, W]` with a cache.
+      positions: each token's position, `[..., T]`.
+      table: from `rope_table`.
+      eps: of the norms of the queries and keys.
+      shards: for tensor parallelism. The rows of `weights.qkv` are this many equal parts, each with
+        its own queries, keys and values.
+      cache: a `KVCache`, for inference. The new keys and values are stored in it, and then it is
+        attended to. Without one, the result is differentiable.
+      pages: goes with `cache`.
+      output_gate: each query head's rows in `weights.qkv` are followed by as many for a gate, whose
+        sigmoid multiplies that head's result.
+      rope_options: go to `rope_qkv`. Among them, `weight_offset` is added to `weights.qk_norm`.
+
+    Returns:
+      `(y, cache)`: an array like `x`, and the new cache or `None`.
+
+    >>> from jaxkernels import blocks
+    >>> weights = blocks.AttentionWeights(qkv=jnp.ones((32, 16)), out=jnp.ones((16, 16)))
+    >>> x, positions, table = jnp.ones((5, 16)), jnp.arange(5), jk.rope_table(8, 64)
+    >>> y, _ = blocks.self_attention(x, weights, positions, table, num_heads=2, num_kv_heads=1)
+    >>> y.shape
+    (5, 16)
     """
     if (cache is None) != (pages is None):
         raise ValueError("self_attention: expected both cache and pages, or neither; got one")
@@ -132,11 +183,27 @@ def attention_block(
     post_norm: jax.Array | None = None,
     **options: Any,
 ) -> tuple[Hidden, jk.KVCache | None]:
-    """`x + self_attention(rms_norm(x, norm))` and the cache. `options` go to `self_attention`.
+    """The first half of a decoder layer: `x + self_attention(rms_norm(x, norm))`.
 
-    `post_norm` is the weight of a second norm, just before the addition. `norm_offset` is added to
-    the weights `norm` and `post_norm`, and the option `weight_offset` to those of Q's and K's
-    norms. Gemma 3 has 1 for both.
+    Args:
+      x: `[..., T, W]`, or a `Stream` of that shape.
+      norm: the norm's weight, `[W]`, or `None` for a norm that has none.
+      norm_offset: is added to the weights `norm` and `post_norm`. The norms of the queries and keys
+        have their own option, `weight_offset`. Gemma 3 has 1 for both.
+      post_norm: the weight of a second norm, just before the addition.
+      options: go to `self_attention`, which needs `num_heads` and `num_kv_heads`.
+
+    Returns:
+      `(y, cache)`: an array or a `Stream`, as `x` is, and the new cache or `None`.
+
+    >>> from jaxkernels import blocks
+    >>> weights = blocks.AttentionWeights(qkv=jnp.ones((32, 16)), out=jnp.ones((16, 16)))
+    >>> x, norm, table = jnp.ones((5, 16)), jnp.ones(16), jk.rope_table(8, 64)
+    >>> y, _ = blocks.attention_block(
+    ...     x, norm, weights, jnp.arange(5), table, num_heads=2, num_kv_heads=1
+    ... )
+    >>> y.shape
+    (5, 16)
     """
     branch = branch_by_weights(x, norm, post_norm, eps, norm_offset, implementation)
     stream, cache = self_attention(

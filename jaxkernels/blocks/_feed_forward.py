@@ -11,7 +11,17 @@ from jaxkernels.ops.swiglu import Activation, coefficients
 
 
 class FeedForwardWeights(NamedTuple):
-    """The packed gate and up projections, and the down projection."""
+    """The weights of `gated_mlp`.
+
+    Args:
+      gate_up: a projection of `[2F, W]`: the gate's rows, then those of the values that it scales.
+      down: a projection of `[W, F]`.
+
+    >>> from jaxkernels import blocks
+    >>> gate, up, down = jnp.ones((32, 16)), jnp.ones((32, 16)), jnp.ones((16, 32))
+    >>> blocks.FeedForwardWeights(jnp.concatenate([gate, up]), down).gate_up.shape
+    (64, 16)
+    """
 
     gate_up: Projection
     down: Projection
@@ -25,9 +35,14 @@ def gated_mlp(
     implementation: Implementation = None,
     activation: Activation = "swiglu",
 ) -> Any:
-    """Packed gate and up projections, SwiGLU, and the down projection.
+    """The feed-forward network `down(silu(gate(x)) · up(x))`, from `[..., W]` to `[..., W]`.
 
-    `activation` may also be "geglu" or a `SwiGLU`.
+    `activation` may also be "geglu" or a `SwiGLU`. `shards` is as in `swiglu`.
+
+    >>> from jaxkernels import blocks
+    >>> weights = blocks.FeedForwardWeights(gate_up=jnp.ones((64, 16)), down=jnp.ones((16, 32)))
+    >>> blocks.gated_mlp(jnp.ones((5, 16)), weights).shape
+    (5, 16)
     """
     coefficients(Checker("gated_mlp"), activation)
     branch = x if isinstance(x, Branch) else Branch(x)
@@ -60,9 +75,15 @@ def feed_forward(
     norm_offset: float = 0.0,
     post_norm: jax.Array | None = None,
 ) -> Hidden:
-    """`x + gated_mlp(rms_norm(x, norm))`.
+    """The second half of a decoder layer: `x + gated_mlp(rms_norm(x, norm))`.
 
+    `x` is `[..., W]` or a `Stream` of that shape, and the result is of the same kind. `norm`,
     `norm_offset` and `post_norm` are as in `attention_block`.
+
+    >>> from jaxkernels import blocks
+    >>> weights = blocks.FeedForwardWeights(gate_up=jnp.ones((64, 16)), down=jnp.ones((16, 32)))
+    >>> blocks.feed_forward(jnp.ones((5, 16)), jnp.ones(16), weights).shape
+    (5, 16)
     """
     branch = branch_by_weights(x, norm, post_norm, eps, norm_offset, implementation)
     stream = gated_mlp(

@@ -44,9 +44,23 @@ def classify(
     implementation: Implementation = None,
     norm_offset: float = 0.0,
 ) -> jax.Array:
-    """The logits of `x[..., index, :]`: of the last token by default, and of all with `None`.
+    """A model's last norm and output head, which give the logits of the next token.
 
-    An index out of range gives NaN. `norm_offset` is added to the weight `norm`.
+    Args:
+      x: `[..., T, W]`, or a `Stream` of that shape.
+      norm: the norm's weight, `[W]`, or `None` for a norm that has none.
+      head: a projection of `[vocab, W]`.
+      index: which of the `T` tokens to take: one, an array of several, or `None` for all. An index
+        out of range gives NaN.
+      norm_offset: is added to the weight `norm`.
+
+    Returns:
+      `[..., vocab]` for one token, and `[..., tokens, vocab]` for several or all.
+
+    >>> from jaxkernels import blocks
+    >>> x, norm, head = jnp.ones((2, 5, 16)), jnp.ones(16), jnp.ones((100, 16))
+    >>> blocks.classify(x, norm, head).shape, blocks.classify(x, norm, head, index=None).shape
+    ((2, 100), (2, 5, 100))
     """
     last_norm = Norm(norm, eps, norm_offset, implementation)
     return logits_of(x, last_norm, head, index, out_dtype, implementation)
@@ -62,7 +76,13 @@ def predict(
     implementation: Implementation = None,
     norm_offset: float = 0.0,
 ) -> jax.Array:
-    """The most likely token: the argmax of `classify`."""
+    """The most likely next token: the argmax of `classify`. `[..., T, W]` gives int32 `[...]`.
+
+    >>> from jaxkernels import blocks
+    >>> head = jnp.zeros((100, 16)).at[42].set(1)
+    >>> print(blocks.predict(jnp.ones((2, 5, 16)), jnp.ones(16), head))
+    [42 42]
+    """
     logits = classify(
         x, norm, head, index=index, eps=eps, implementation=implementation, norm_offset=norm_offset
     )

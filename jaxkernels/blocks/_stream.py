@@ -17,14 +17,27 @@ class _Terms(NamedTuple):
 
 
 class Stream(_Terms):
-    """The residual stream, `base + update`, with the addition left for the next norm's kernel."""
+    """The activations between blocks, as a sum that is still to be done: `base + update`.
+
+    A block that is given a `Stream` returns one. It leaves its residual addition to the kernel of
+    the next norm, which saves a pass over memory. Both terms are `[..., W]`, and `update` may be
+    `None`. The result has the structure of the input, so a `Stream` can be a scan's carry.
+
+    >>> from jaxkernels import blocks
+    >>> weights = blocks.FeedForwardWeights(gate_up=jnp.ones((64, 16)), down=jnp.ones((16, 32)))
+    >>> stream = blocks.Stream(jnp.ones((5, 16)))
+    >>> for _ in range(2):
+    ...     stream = blocks.feed_forward(stream, jnp.ones(16), weights)
+    >>> stream.total().shape
+    (5, 16)
+    """
 
     # The terms as a block left them, where its result had to have another structure. They are no
     # leaves, so they reach the next block only within the same trace.
     _as_left: "Stream | None" = None
 
     def total(self) -> jax.Array:
-        """The stream as one array."""
+        """`base + update`, as one array of `[..., W]`."""
         return self.base if self.update is None else self.base + self.update
 
 

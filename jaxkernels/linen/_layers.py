@@ -20,12 +20,18 @@ class RMSNorm(nn.RMSNorm):
     """`flax.linen.RMSNorm`, with its arguments and parameters, on the `rms_norm` kernel.
 
     A mask, an `axis_name` or axes other than the last are left to Flax's own code.
+
+    >>> import jaxkernels.linen as jkl
+    >>> y, variables = jkl.RMSNorm().init_with_output(jax.random.key(0), jnp.full((1, 4), 3.0))
+    >>> print(y, variables["params"]["scale"].shape)
+    [[1. 1. 1. 1.]] (4,)
     """
 
     implementation: Implementation = None
 
     @nn.compact
     def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
+        """Normalises `x`, `[..., features]`, over its last axis. The result has the same shape."""
         if not rms_norm_kernel_applies(self, x, mask):
             return super().__call__(x, mask=mask)
         scale = None
@@ -41,7 +47,14 @@ class RMSNorm(nn.RMSNorm):
 class RotaryEmbedding(nn.Module):
     """A `rope_table`, in the "rope" collection. Make one, and pass it to every attention layer.
 
-    The last five options are those of `rope`.
+    It rotates `rotary_dim` elements of each head, at positions below `max_positions`. `base`,
+    `scaling` and `frequencies` are as in `rope_table`, and the last five options as in `rope`.
+
+    >>> import jaxkernels.linen as jkl
+    >>> rope, q = jkl.RotaryEmbedding(8, max_positions=64), jnp.ones((5, 2, 8))
+    >>> variables = rope.init(jax.random.key(0), q, None, jnp.arange(5))
+    >>> variables["rope"]["table"].shape
+    (64, 8)
     """
 
     rotary_dim: int
@@ -77,6 +90,7 @@ class RotaryEmbedding(nn.Module):
     def __call__(
         self, q: jax.Array, k: jax.Array | None, positions: jax.Array
     ) -> tuple[jax.Array, jax.Array | None]:
+        """Returns `q`, `[..., H, D]`, and `k`, `[..., G, D]` or `None`, rotated as by `rope`."""
         return jk.rope(
             q, k, positions, self.table.value, implementation=self.implementation, **self.options
         )
@@ -85,8 +99,19 @@ class RotaryEmbedding(nn.Module):
 class Attention(nn.Module):
     """Causal self-attention with RoPE, over two `nn.Dense` layers named "qkv" and "out".
 
-    With `pages`, it keeps `num_pages` pages of `page_size` tokens in the "cache" collection. For
-    tensor parallelism, `shard_axis` names a mesh axis and `shards` is its size.
+    Its arguments are those of `jaxkernels.nnx.Attention`. For inference, it keeps `num_pages` pages
+    of `page_size` tokens in the "cache" collection: pass `pages`, and apply with `mutable="cache"`.
+
+    >>> import flax.linen as nn
+    >>> import jaxkernels.linen as jkl
+    >>> class Layer(nn.Module):
+    ...     @nn.compact
+    ...     def __call__(self, x):
+    ...         rope = jkl.RotaryEmbedding(8, max_positions=64)
+    ...         return jkl.Attention(num_heads=2, num_kv_heads=1)(x, rope)
+    >>> y, variables = Layer().init_with_output(jax.random.key(0), jnp.ones((5, 16)))
+    >>> y.shape, sorted(variables)
+    ((5, 16), ['params', 'rope'])
     """
 
     num_heads: int
@@ -120,7 +145,7 @@ class Attention(nn.Module):
         segment_ids: jax.Array | None = None,
         pages: blocks.Pages | None = None,
     ) -> jax.Array:
-        """`x` is `[..., T, features]`; with `pages` it is `[T, features]`, and fills the cache."""
+        """From `[..., T, features]` to the same shape, as `jaxkernels.nnx.Attention` is called."""
         features, heads, axis = x.shape[-1], self.num_heads, self.shard_axis
         kv_heads = heads if self.num_kv_heads is None else self.num_kv_heads
         check_heads(heads, kv_heads, self.shards)

@@ -1,4 +1,7 @@
-"""Decoders from safetensors or GGUF files, to train and to sample from."""
+"""Language models from safetensors or GGUF files, to train and to sample from.
+
+In shapes, `B` is the number of rows in a batch, and `W` the model's width.
+"""
 
 from jaxkernels._extras import require as _require
 

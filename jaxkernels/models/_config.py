@@ -13,13 +13,30 @@ MAX_VOCAB_SIZE = MAX_POSITIONS = 2**22
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Config:
-    """What a `Decoder` is built from, and its `config`.
+    """A model's sizes and settings: what a `Decoder` is built from, and its `config`.
 
-    It is hashable, as Flax needs static attributes to be: `rope_scaling` holds the items of
-    `rope_table`'s `scaling`. `windows` has each layer's sliding window, or None.
+    It must be hashable, so it holds tuples: give a dictionary `d` as `tuple(d.items())`.
 
-    `family` is transformers' `model_type`, and says what the layers compute. `family_settings`
-    holds the items of a dictionary of what only that family has.
+    Args:
+      features: the model's width.
+      hidden_features: the width of a feed-forward network, or of one expert.
+      max_positions: the longest sequence, in tokens.
+      eps: of the RMS norms.
+      qk_norm: each head of the queries and keys has an RMS norm.
+      tied_embeddings: the embedding is the output head too.
+      rope_base: the `base` of `rope_table`. `rope_scaling` and `rope_frequencies` go to that too.
+      windows: each layer's sliding window, or `None` for a layer that sees all earlier tokens.
+      stop_ids: the tokens that end a reply.
+      family: transformers' `model_type`, which says what the layers compute.
+      family_settings: what only that family has, such as `num_experts` and `top_k`.
+
+    >>> from jaxkernels import models
+    >>> config = models.Config(
+    ...     vocab_size=32, features=16, hidden_features=32, num_layers=1,
+    ...     num_heads=2, num_kv_heads=1, head_dim=8, max_positions=64,
+    ... )
+    >>> config.family
+    'llama'
     """
 
     vocab_size: int

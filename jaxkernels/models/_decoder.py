@@ -47,10 +47,23 @@ def _heeding_exact(method: _Method) -> _Method:
 class Decoder(nnx.Module):
     """A decoder-only language model. `load` returns one; the constructor draws random weights.
 
-    `dtype` is the activations' type, and `param_dtype` by default. For tensor parallelism,
-    `shard_axis` names a mesh axis and `shards` is its size.
+    Args:
+      dtype: of the activations; `param_dtype` by default.
+      remat: as in `DecoderBlock`.
+      shard_axis: the mesh axis for tensor parallelism. `shards` is its size.
+      exact: make the log-probs of `logprobs` and of `rollout` the same to the bit.
 
-    With `exact`, `logprobs` and `rollout` give the same bits for the same tokens.
+    >>> from flax import nnx
+    >>> from jaxkernels import models
+    >>> config = models.Config(
+    ...     vocab_size=32, features=16, hidden_features=32, num_layers=1,
+    ...     num_heads=2, num_kv_heads=1, head_dim=8, max_positions=64,
+    ... )
+    >>> model, tokens = models.Decoder(config, rngs=nnx.Rngs(0)), jnp.array([[3, 1, 4, 1, 5]])
+    >>> model(tokens).shape, model.hidden(tokens).shape
+    ((1, 5, 32), (1, 5, 16))
+    >>> model.logprobs(tokens).shape, model.loss(tokens).shape
+    ((1, 5), ())
     """
 
     rope: RotaryEmbedding
@@ -129,10 +142,13 @@ class Decoder(nnx.Module):
         positions: jax.Array | None = None,
         segment_ids: jax.Array | None = None,
     ) -> jax.Array:
-        """Float32 logits `[B, T, vocab]` for `tokens` `[B, T]`.
+        """Float32 logits, `[B, T, vocab]`. Those at `t` are for the token after `tokens[:, t]`.
 
-        A token sees the earlier ones with its own `segment_ids`, and by default `positions`
-        starts from 0 in each segment.
+        Args:
+          tokens: ids, `[B, T]`. One outside the vocabulary gives NaN.
+          positions: `[B, T]`. By default they count from 0, and start again in each segment.
+          segment_ids: `[B, T]`, to pack several sequences into a row, or to pad one. Give each run
+            of tokens an id of its own. A token sees only the earlier ones with its id.
         """
         stream = self._dense_pass(tokens, positions, as_labels(segment_ids))
         # Training's largest array is widened afterwards, which XLA fuses into the loss.
@@ -144,7 +160,10 @@ class Decoder(nnx.Module):
         positions: jax.Array | None = None,
         segment_ids: jax.Array | None = None,
     ) -> jax.Array:
-        """`[B, T, W]`: what the output head takes, after the last norm."""
+        """The activations after the last norm, `[B, T, W]`, for a head of your own.
+
+        The arguments are those of a call to the model.
+        """
         stream = self._dense_pass(tokens, positions, as_labels(segment_ids))
         return self._normed(stream, as_norm(self.norm, stream.base))
 
@@ -157,10 +176,11 @@ class Decoder(nnx.Module):
         *,
         temperature: ArrayLike = 1.0,
     ) -> jax.Array:
-        """Float32 `[B, T]`: the log-probability of each token, given those before it.
+        """The log-probability of each of `tokens`, given those before it: float32 `[B, T]`.
 
-        The first token of a row or a segment gets 0. `temperature` broadcasts to `[B, T]`. The
-        logits are never held whole.
+        The first token of a row or a segment gets 0. The logits are divided by `temperature`, a
+        positive number or an array that broadcasts to `[B, T]`. They are never held whole, so this
+        takes far less memory than `log_softmax(model(tokens))`.
         """
         x, weight, targets = self._next_token_problem(tokens, positions, segment_ids)
         if np.ndim(temperature):
@@ -181,10 +201,14 @@ class Decoder(nnx.Module):
         mask: ArrayLike | None = None,
         balance: float = 0.0,
     ) -> jax.Array:
-        """The mean of `−logprobs`, over the tokens at which `mask`, `[B, T]`, is not 0.
+        """The cross-entropy of predicting each next token: the mean of `−logprobs`, a scalar.
 
-        The first token of a row or a segment has no part in it. For a model with experts, `balance`
-        times their `balance_loss` is added. That pools all layers and all tokens, masked or not.
+        Pass whole sequences, with no shift. The first token of a row or a segment does not count.
+
+        Args:
+          mask: `[B, T]`, nonzero at the tokens to learn to predict, such as the assistant's.
+          balance: for a model with experts, add this many times their `balance_loss`, which is
+            taken over all layers and all tokens, masked or not.
         """
         if Checker("loss").number("balance", balance, minimum=0):
             model, layers = self._noting_loads()
@@ -207,9 +231,11 @@ class Decoder(nnx.Module):
         *,
         sequences: int | None = None,
     ) -> None:
-        """Give every layer an empty paged cache, for `step`.
+        """Gives every layer an empty cache with room for `num_pages · page_size` tokens.
 
-        A model with recurrent layers needs `sequences`: how many have room for their states.
+        Only `step` needs this; `generate` makes its own caches. `dtype` is that of the activations
+        by default. A model with recurrent layers needs `sequences`, the number of sequences whose
+        states it is to hold.
         """
         modules = [module for _, module in nnx.iter_modules(self.layers)]
         has_states = any(hasattr(module, "init_states") for module in modules)
@@ -231,9 +257,17 @@ class Decoder(nnx.Module):
         *,
         state_slots: jax.Array | None = None,
     ) -> jax.Array:
-        """Add `tokens` `[T]` to the caches. Returns each sequence's last logits, `[S, vocab]`.
+        """One step of a generation loop of your own, on the caches of `init_cache`.
 
-        Recurrent layers keep the state of sequence i at `state_slots[i]`, or by default at i.
+        Args:
+          tokens: `[T]`, the new tokens of `S` sequences, end to end. They are added to the caches.
+          positions: `[T]`, each one's place in its sequence.
+          pages: a `blocks.Pages`, which says where the sequences lie in the caches.
+          state_slots: `[S]`, where recurrent layers keep each sequence's state. By default sequence
+            i's is at i.
+
+        Returns:
+          float32 `[S, vocab]`, the logits of each sequence's next token.
         """
         return self._capped(self._step(tokens, positions, pages, state_slots))
 

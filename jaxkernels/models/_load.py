@@ -47,10 +47,10 @@ def load(
     adapter: Source | None = None,
     exact: bool = False,
 ) -> Decoder:
-    """Load a Llama, Mistral, Phi-3, Qwen2, Qwen3 or Gemma 3 model, or a vision model's text part.
+    """Reads a model's files, and returns it as a `Decoder`.
 
-    Of those with experts, it takes Qwen3-MoE, Granite-MoE and gpt-oss. It also takes DeepSeek-V3,
-    Qwen3.5 and Qwen3.5-MoE.
+    It takes Llama, Mistral, Phi-3, Qwen2, Qwen3, Qwen3.5, Gemma 3, Granite-MoE, gpt-oss and
+    DeepSeek-V3; Qwen3 and Qwen3.5 with experts; and the text part of their vision models.
 
     Args:
       source: a hub id or a folder of safetensors; or a GGUF file, local or `owner/name/file.gguf`.
@@ -69,6 +69,11 @@ def load(
       fsdp_axis: a data axis of `mesh` over which the weights are split too, and gathered for use.
       adapter: a PEFT folder or hub id, for `load_adapter`. One in `source` is always used.
       exact: make the log-probs of `rollout` and of `model.logprobs` the same to the bit.
+
+    >>> from jaxkernels import models
+    >>> model = models.load("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
+    >>> model(jnp.array([[3, 1, 4]])).shape  # doctest: +SKIP
+    (1, 3, 49152)
     """
     check = Checker("load")
     check.implementation(implementation)

@@ -116,12 +116,30 @@ def add_lora(
     rngs: nnx.Rngs,
     **lora_options: Any,
 ) -> None:
-    """Wrap the named projections of every layer in `nnx.LoRA`, in place, copying no weight.
+    """Puts a low-rank adapter on the named projections of every layer, in place.
 
-    Train with `wrt=nnx.LoRAParam`. `lora_options` go to `nnx.LoRA`.
+    A projection then computes `base(x) + x @ lora_a @ lora_b`, with `lora_a` of `[in, rank]` and
+    `lora_b` of `[rank, out]`. The second starts at zero, so the model's results are unchanged. No
+    weight is copied, and the weights may be quantised. Train with `wrt=nnx.LoRAParam`.
 
-    `targets` may also hold PEFT's names, such as "q_proj" and "v_proj", each of which gets its own
-    adapter; or it may be "all-linear". With `alpha`, updates are multiplied by `alpha / rank`.
+    Args:
+      targets: any of "qkv", "out", "gate_up" and "down", each of which gets one adapter; or of
+        PEFT's names, such as "q_proj" and "v_proj". A name that the model has no projection for is
+        refused, and routed experts take no adapters. The default, and the string "all-linear",
+        stand for those that it has.
+      alpha: multiply each adapter's result by `alpha / rank`.
+      lora_options: go to `nnx.LoRA`.
+
+    >>> from flax import nnx
+    >>> from jaxkernels import models
+    >>> config = models.Config(
+    ...     vocab_size=32, features=16, hidden_features=32, num_layers=1,
+    ...     num_heads=2, num_kv_heads=1, head_dim=8, max_positions=64,
+    ... )
+    >>> model = models.Decoder(config, rngs=nnx.Rngs(0))
+    >>> models.add_lora(model, rank=2, targets=["q_proj", "v_proj"], rngs=nnx.Rngs(1))
+    >>> [factor.shape for factor in jax.tree.leaves(nnx.state(model, nnx.LoRAParam))]
+    [(16, 2), (2, 16), (16, 2), (2, 8)]
     """
     if rank < 1:
         raise ValueError(f"add_lora: rank must be positive, got {rank}")
@@ -152,7 +170,21 @@ def add_lora(
 
 @contextlib.contextmanager
 def lora_disabled(model: Decoder) -> Iterator[None]:
-    """Inside the `with` block, `model` is the base model, as a KL penalty needs it."""
+    """Takes the model's adapters off inside a `with` block, and puts them back at its end.
+
+    That gives the reference model of a KL penalty, with no second copy of the weights.
+
+    >>> from flax import nnx
+    >>> from jaxkernels import models
+    >>> config = models.Config(
+    ...     vocab_size=32, features=16, hidden_features=32, num_layers=1,
+    ...     num_heads=2, num_kv_heads=1, head_dim=8, max_positions=64,
+    ... )
+    >>> model = models.Decoder(config, rngs=nnx.Rngs(0))
+    >>> models.add_lora(model, rank=2, rngs=nnx.Rngs(1))
+    >>> with models.lora_disabled(model):
+    ...     reference = model.logprobs(jnp.array([[3, 1, 4, 1, 5]]))
+    """
     removed = [
         (owner, name, module)
         for _, owner in nnx.iter_modules(model)

@@ -65,10 +65,26 @@ def stored_adapters(caller: str, model: Decoder, family: Family) -> dict[str, Fa
 def save_adapter(
     model: Decoder, folder: Source, *, base_model: str | None = None, overwrite: bool = False
 ) -> None:
-    """Write the model's adapters as PEFT loads them.
+    """Writes the model's adapters into `folder`, as PEFT and `load_adapter` read them.
 
-    `base_model` is the hub id or folder that the settings name as the model to put them on. A
-    folder that already holds an adapter is refused, unless `overwrite`.
+    An interrupted call leaves the folder as it was.
+
+    Args:
+      base_model: the hub id or folder of the model that they belong on. With it, `load(folder)`
+        gives that model with its adapters.
+      overwrite: write into a folder that already holds an adapter, which is replaced, or a model,
+        which from then on loads with this adapter.
+
+    >>> from flax import nnx
+    >>> from jaxkernels import models
+    >>> config = models.Config(
+    ...     vocab_size=32, features=16, hidden_features=32, num_layers=1,
+    ...     num_heads=2, num_kv_heads=1, head_dim=8, max_positions=64,
+    ... )
+    >>> model = models.Decoder(config, rngs=nnx.Rngs(0))
+    >>> models.add_lora(model, rank=2, rngs=nnx.Rngs(1))
+    >>> models.save_adapter(model, "my-adapter")
+    >>> models.load_adapter(models.Decoder(config, rngs=nnx.Rngs(0)), "my-adapter")
     """
     adapters = stored_adapters("save_adapter", model, FAMILIES[model.config.family])
     if not adapters:
@@ -77,9 +93,14 @@ def save_adapter(
 
 
 def load_adapter(model: Decoder, source: Source) -> None:
-    """Put the LoRA adapter of a PEFT folder or hub id on `model`, in place.
+    """Puts the LoRA adapter of a PEFT folder or hub id on `model`, in place.
 
-    It can be trained further, with `wrt=nnx.LoRAParam`.
+    It can be trained further, with `wrt=nnx.LoRAParam`. An adapter that does not fit is refused,
+    and leaves the model as it was.
+
+    >>> from jaxkernels import models
+    >>> model = models.load("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
+    >>> models.load_adapter(model, "smollm2-adapter")  # doctest: +SKIP
     """
     adapters, messages = peft.read(source)
     family, ready = FAMILIES[model.config.family], []

@@ -29,15 +29,25 @@ from jaxkernels.nnx import ChoiceBias
 def save(
     model: Decoder, folder: Source, *, dtype: Dtype | None = None, overwrite: bool = False
 ) -> None:
-    """Write `config.json` and safetensors, as transformers and `load` read them.
+    """Writes `config.json` and safetensors into `folder`, as transformers and `load` read them.
 
-    Adapters are merged into their weights, and quantised weights are dequantised. An interrupted
-    call leaves the folder as it was.
+    Adapters are merged into their weights, and quantised weights are dequantised. No tokenizer is
+    written. An interrupted call leaves the folder as it was.
 
     Args:
       dtype: of the stored weights. By default each dense one keeps its own, and quantised ones
         take the activations'.
       overwrite: replace a model that the folder already holds. Its other files stay.
+
+    >>> from flax import nnx
+    >>> from jaxkernels import models
+    >>> config = models.Config(
+    ...     vocab_size=32, features=16, hidden_features=32, num_layers=1,
+    ...     num_heads=2, num_kv_heads=1, head_dim=8, max_positions=64,
+    ... )
+    >>> models.save(models.Decoder(config, rngs=nnx.Rngs(0)), "my-model")
+    >>> models.load("my-model").config == config
+    True
     """
     dtype = None if dtype is None else Checker("save").float_dtype("dtype", dtype)
     if Path(folder, peft.SETTINGS).expanduser().exists():

@@ -1,4 +1,9 @@
-"""Flax NNX layers over the kernels."""
+"""Flax NNX layers over the kernels.
+
+`dtype`, `param_dtype`, `kernel_init`, `bias_init` and `rngs` mean what they do in Flax. For tensor
+parallelism, `shard_axis` names the mesh axis that splits a layer's weights, and `shards` is its
+size.
+"""
 
 from jaxkernels._extras import require as _require
 

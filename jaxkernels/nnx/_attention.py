@@ -29,13 +29,24 @@ from jaxkernels.nnx._variables import PagedCache
 
 
 class Attention(nnx.Module):
-    """Causal self-attention with RoPE, for training and, after `init_cache`, paged inference.
+    """Causal self-attention with RoPE, for training and, after `init_cache`, for inference.
 
-    For tensor parallelism, `shard_axis` names a mesh axis and `shards` is its size.
+    `scale`, `window` and `softcap` are as in `attention`.
 
-    `norm_offset` is added to the weights of Q's and K's norms. With `use_sinks`, the layer learns
-    a sink for each head, as `attention` takes them. With `output_gate`, it also projects a gate
-    for each element of the heads' results, as Qwen3.5 does.
+    Args:
+      num_kv_heads: must divide `num_heads`, and is that by default.
+      head_dim: `features // num_heads` by default.
+      qk_norm: give each head of the queries and keys an RMS norm, with `epsilon`, as Qwen3 does.
+      norm_offset: is added to the weights of those norms.
+      use_sinks: learn one of `attention`'s `sinks` for each head, as gpt-oss does.
+      output_gate: multiply the heads' results by a sigmoid of a projection of `x`, as Qwen3.5 does.
+
+    >>> from flax import nnx
+    >>> import jaxkernels.nnx as jkn
+    >>> rope = jkn.RotaryEmbedding(8, max_positions=64)
+    >>> layer = jkn.Attention(16, num_heads=2, num_kv_heads=1, rngs=nnx.Rngs(0))
+    >>> layer(jnp.ones((5, 16)), rope).shape
+    (5, 16)
     """
 
     # For a layer that was pickled without these.
@@ -122,7 +133,10 @@ class Attention(nnx.Module):
         return {"qkv": (self.num_heads * self.head_dim * (1 + self.output_gate), keys, keys)}
 
     def init_cache(self, num_pages: int, page_size: int, dtype: Dtype | None = None) -> None:
-        """Give the layer an empty cache, of the activations' type by default."""
+        """Gives the layer an empty `cache`, with room for `num_pages · page_size` tokens.
+
+        `dtype` is that of the activations by default, and may be an FP8 type.
+        """
         if dtype is None:
             dtype = self.param_dtype if self.dtype is None else self.dtype
         cache = jk.KVCache.zeros(num_pages, page_size, self.num_kv_heads, self.head_dim, dtype)
@@ -141,7 +155,15 @@ class Attention(nnx.Module):
         segment_ids: jax.Array | None = None,
         pages: blocks.Pages | None = None,
     ) -> Any:
-        """`x` is `[..., T, features]`; with `pages` it is `[T, features]`, and fills the cache."""
+        """From `[..., T, features]` to the same shape.
+
+        Args:
+          positions: `[..., T]`. By default they count from 0, and start again in each segment.
+          segment_ids: `[..., T]`, to pack several sequences into a row. A token sees only the
+            earlier ones with its own id.
+          pages: a `blocks.Pages`, for inference. `x` is then `[T, features]`, and `positions` is
+            needed. The new keys and values are stored in the cache, which is then attended to.
+        """
         branch = x if isinstance(x, Branch) else Branch(promote(x, self.dtype, self.param_dtype))
         cache = None if pages is None else self.cache
         if pages is not None and (cache is None or positions is None):

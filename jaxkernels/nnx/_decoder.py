@@ -34,18 +34,28 @@ Remat = bool | Callable[..., Any]
 
 
 class DecoderBlock(nnx.Module):
-    """`Attention`, then `FeedForward`, each after a norm and inside a residual connection.
+    """One layer of a decoder: `Attention`, then `FeedForward`.
 
-    With `remat`, the backward pass recomputes the block instead of keeping its activations.
-    `attention_options` are the remaining arguments of `Attention`.
+    Each of the two has an RMS norm before it, and its result is added to its input.
 
-    `remat` may also be one of `jax.checkpoint_policies`. `activation` is that of `FeedForward`.
-    `post_norms` puts a norm after each of the two, before the addition. `norm_offset` is added to
-    the weights of all the block's norms, Q's and K's included.
+    Args:
+      remat: recompute the block in the backward pass, and do not keep its activations. It may also
+        be one of `jax.checkpoint_policies`, which says what to keep.
+      activation: that of `FeedForward`.
+      norm_offset: is added to the weights of the block's own norms, and of those of `qk_norm`.
+      post_norms: put a norm after each of the two as well, before the addition, as Gemma does.
+      experts: use `Experts` in place of `FeedForward`. It holds that layer's other arguments, such
+        as `{"num_experts": 8, "top_k": 2}`.
+      latent: in the same way, use `LatentAttention` with `num_heads` heads in place of `Attention`.
+      delta_net: in the same way, use `GatedDeltaNet`. `num_heads` then has no effect.
+      attention_options: further arguments of `Attention`, such as `qk_norm` and `window`.
 
-    With `experts`, the second sublayer is `Experts`, and that mapping has its other arguments,
-    such as `num_experts` and `top_k`. In the same way, `latent` makes the first `LatentAttention`
-    with `num_heads` heads, and `delta_net` makes it `GatedDeltaNet`, whose sizes are all its own.
+    >>> from flax import nnx
+    >>> import jaxkernels.nnx as jkn
+    >>> rope = jkn.RotaryEmbedding(8, max_positions=64)
+    >>> block = jkn.DecoderBlock(16, 32, num_heads=2, num_kv_heads=1, rngs=nnx.Rngs(0))
+    >>> block(jnp.ones((5, 16)), rope).shape
+    (5, 16)
     """
 
     attention_post_norm: RMSNorm | None = None
@@ -134,9 +144,11 @@ class DecoderBlock(nnx.Module):
         pages: blocks.Pages | None = None,
         state_slots: jax.Array | None = None,
     ) -> blocks.Hidden:
-        """As `Attention`. Pass a `blocks.Stream` from block to block to fuse every addition.
+        """From `[..., T, features]` to the same shape, with the arguments of `Attention`.
 
-        `state_slots` is for a block with `delta_net`, for which `rope` may be None.
+        If `x` is a `blocks.Stream`, so is the result. Passing that from block to block lets the
+        norms' kernels do the additions. A block with `delta_net` takes the `state_slots` of
+        `GatedDeltaNet`, and its `rope` may be `None`.
         """
         if state_slots is not None and not self.is_recurrent:
             raise ValueError("DecoderBlock: state_slots is for a block with delta_net")

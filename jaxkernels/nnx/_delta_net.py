@@ -36,10 +36,22 @@ class Convolution(nnx.Module):
 
 
 class GatedDeltaNet(nnx.Module):
-    """Qwen3.5's recurrent layer: a convolution, the gated delta rule, and a gated norm.
+    """Qwen3.5's recurrent layer: `causal_conv1d`, then `gated_delta_rule`, then a gated norm.
 
-    It trains on whole sequences and, after `init_states`, continues them a few tokens at a time.
-    For tensor parallelism, `shard_axis` names a mesh axis and `shards` is its size.
+    It takes the place of attention, but keeps a state of fixed size for each sequence, and no cache
+    that grows. It trains on whole sequences. After `init_states`, it can also continue them a few
+    tokens at a time.
+
+    Args:
+      key_heads: the number of heads of the queries and of the keys, each of size `key_dim`.
+      value_heads: a multiple of that, each of size `value_dim`.
+      taps: how many tokens the convolution spans.
+
+    >>> from flax import nnx
+    >>> import jaxkernels.nnx as jkn
+    >>> layer = jkn.GatedDeltaNet(16, 1, 2, key_dim=8, value_dim=8, rngs=nnx.Rngs(0))
+    >>> layer(jnp.ones((5, 16))).shape
+    (5, 16)
     """
 
     def __init__(
@@ -107,7 +119,11 @@ class GatedDeltaNet(nnx.Module):
         return {"in_qkv": qkv, "conv": qkv, "in_gates": (self.value_heads,) * 2}
 
     def init_states(self, sequences: int) -> None:
-        """Give the layer room for the states of so many sequences."""
+        """Gives the layer room for the states of this many sequences, for calls with `pages`.
+
+        It makes two variables: `states`, float32 `[sequences, value_heads, key_dim, value_dim]`,
+        and `inputs`, which holds the convolution's last `taps − 1` inputs.
+        """
         count = Checker("init_states").integer("sequences", sequences, minimum=0)
 
         def pool(shape: tuple[int, ...], dtype: Dtype, *axes: str | None) -> RecurrentState:
@@ -130,10 +146,13 @@ class GatedDeltaNet(nnx.Module):
         pages: blocks.Pages | None = None,
         state_slots: jax.Array | None = None,
     ) -> Any:
-        """`x` is `[..., T, features]`; with `pages` it is `[T, features]`, and moves the states on.
+        """From `[..., T, features]` to the same shape.
 
-        Of `pages` it reads `context_lens` and `query_starts`. `state_slots`, `[S]`, is the place of
-        each sequence's state; by default, sequence i has place i.
+        Args:
+          segment_ids: `[..., T]`. A new sequence starts wherever it changes.
+          pages: a `blocks.Pages`, for inference, of which only `context_lens` and `query_starts`
+            are read. `x` is then `[T, features]`, and the stored states are updated.
+          state_slots: `[S]`, where each sequence's state is kept. By default the i-th is at i.
         """
         branch = x if isinstance(x, Branch) else Branch(promote(x, self.dtype, self.param_dtype))
         if pages is None and state_slots is not None:

@@ -46,15 +46,25 @@ class RouterLoad(nnx.Variable):
 
 
 class Experts(nnx.Module):
-    """A router, and `num_experts` feed-forward networks of which each token uses `top_k`.
+    """A mixture of experts: `num_experts` feed-forward networks, of which each token uses `top_k`.
 
-    `shared_features` adds a `FeedForward` of that width, which every token uses; with
-    `shared_gate`, each token scales its result by a sigmoid. `routing` holds more options of
-    `route`, such as `score` and `renormalize`. `choice_bias` gives the layer a `ChoiceBias` for
-    that option of `route`.
+    A `Linear` named `router` scores the experts, `route` chooses some, and `experts` runs them.
 
-    On a mesh, `shard_axis` splits each expert's width into `shards`, and `expert_axis` splits the
-    experts.
+    Args:
+      hidden_features: the width of one expert.
+      shared_features: if not 0, the width of a further `FeedForward`, which every token uses.
+      shared_gate: multiply that one's result by a sigmoid of a projection of `x`.
+      choice_bias: give the layer a `ChoiceBias`.
+      use_bias: give the experts biases. `router_bias` gives the router one.
+      shard_axis: the mesh axis that splits each expert's width.
+      expert_axis: the mesh axis over which whole experts are dealt out.
+      routing: further options of `route`, such as `score` and `renormalize`.
+
+    >>> from flax import nnx
+    >>> import jaxkernels.nnx as jkn
+    >>> layer = jkn.Experts(16, 32, num_experts=4, top_k=2, rngs=nnx.Rngs(0))
+    >>> layer.gate_up_stack.weight.shape, layer(jnp.ones((5, 16))).shape
+    ((4, 64, 16), (5, 16))
     """
 
     load: RouterLoad | None = None  # A layer that is given one fills it in when it is called.
@@ -129,6 +139,7 @@ class Experts(nnx.Module):
         return {"gate_up_stack": (self.hidden_features,) * 2}
 
     def __call__(self, x: jax.Array | Branch) -> Any:
+        """From `[..., features]` to the same shape."""
         branch = x if isinstance(x, Branch) else Branch(promote(x, self.dtype, self.param_dtype))
         normed = branch.normed()
         logits, weights, ids = self._route(normed)
@@ -161,10 +172,11 @@ class Experts(nnx.Module):
         return blocks.Stream(branch.residual, branch.post_norm(y).astype(y.dtype))
 
     def balance_loss(self, x: jax.Array) -> jax.Array:
-        """A loss that spreads the tokens of `x` over the experts. It is `top_k` if they are even.
+        """A scalar loss that pushes the router to spread `x`, `[..., features]`, over the experts.
 
-        It is `E · Σ share[e] · probability[e]`, where `share` is the part of the tokens that chose
-        an expert, and `probability` the router's mean for it.
+        It is `num_experts · Σ share[e] · probability[e]`, where `share` is the fraction of the
+        tokens that chose an expert, and `probability` is the router's mean for it. An even spread
+        gives `top_k`.
         """
         logits, _, ids = self._route(promote(x, self.dtype, self.param_dtype))
         return balance_loss([self._load(logits, ids)])

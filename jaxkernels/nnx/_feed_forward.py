@@ -16,9 +16,16 @@ from jaxkernels.ops.swiglu import Activation, coefficients
 
 
 class FeedForward(nnx.Module):
-    """The SwiGLU network, with its gate and up projections packed into one.
+    """The gated feed-forward network, `down(silu(gate(x)) · up(x))`.
 
+    `hidden_features` is the width of `gate` and of `up`, which are one `Linear` named `gate_up`.
     `activation` may also be "geglu" or a `SwiGLU`.
+
+    >>> from flax import nnx
+    >>> import jaxkernels.nnx as jkn
+    >>> layer = jkn.FeedForward(16, 32, rngs=nnx.Rngs(0))
+    >>> layer.gate_up.weight.shape, layer(jnp.ones((5, 16))).shape
+    ((64, 16), (5, 16))
     """
 
     activation: Activation = "swiglu"  # for a layer that was pickled without one
@@ -69,6 +76,7 @@ class FeedForward(nnx.Module):
         return {"gate_up": (self.down.in_features,) * 2}
 
     def __call__(self, x: jax.Array | Branch) -> Any:
+        """From `[..., features]` to the same shape."""
         return blocks.gated_mlp(
             x if isinstance(x, Branch) else promote(x, self.dtype, self.param_dtype),
             blocks.FeedForwardWeights(as_projection(self.gate_up), as_projection(self.down)),

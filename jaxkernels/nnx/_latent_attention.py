@@ -28,15 +28,28 @@ from jaxkernels.nnx._variables import PagedCache
 
 
 class LatentAttention(nnx.Module):
-    """DeepSeek's causal self-attention, for training and, after `init_cache`, paged inference.
+    """DeepSeek's multi-head latent attention (MLA), for training and for inference.
 
-    All heads' keys and values are projections of `kv_rank` numbers. A key is `plain_dim` elements
-    of that, then `rotary_dim` that rotate and are the same for all heads. With `q_rank`, queries
-    pass through so many numbers too. `epsilon` is that of the norms of those two narrow vectors.
-    `use_bias` gives a bias to the projections that make them, and to the last.
+    The keys and values of all heads are projected from one short vector for each token, the latent.
+    So the cache holds only `kv_rank + rotary_dim` numbers a token.
 
-    For tensor parallelism, `shard_axis` names a mesh axis and `shards` is its size. It splits the
-    heads, and each device has the whole cache.
+    Args:
+      kv_rank: the latent's size.
+      q_rank: if given, the queries are projected from a vector of this size too.
+      plain_dim: the elements of a query or a key that RoPE leaves alone.
+      rotary_dim: the elements after those, which it rotates. In a key, all heads share them.
+      value_dim: the size of each head's values.
+      scale: of the scores; `1 / √(plain_dim + rotary_dim)` by default.
+      epsilon: of the RMS norms of the two short vectors.
+      use_bias: give a bias to the projections that make those vectors, and to the last one.
+      shard_axis: splits the heads. Each device has the whole cache.
+
+    >>> from flax import nnx
+    >>> import jaxkernels.nnx as jkn
+    >>> sizes = dict(kv_rank=16, plain_dim=8, rotary_dim=8, value_dim=8)
+    >>> layer = jkn.LatentAttention(16, num_heads=2, **sizes, rngs=nnx.Rngs(0))
+    >>> layer(jnp.ones((5, 16)), jkn.RotaryEmbedding(8, max_positions=64)).shape
+    (5, 16)
     """
 
     def __init__(
@@ -96,7 +109,10 @@ class LatentAttention(nnx.Module):
         self.cache: PagedCache | None = nnx.data(None)
 
     def init_cache(self, num_pages: int, page_size: int, dtype: Dtype | None = None) -> None:
-        """Give the layer an empty cache, of the activations' type by default. It cannot be FP8."""
+        """Gives the layer an empty `cache`, with room for `num_pages · page_size` tokens.
+
+        `dtype` is that of the activations by default. It cannot be FP8.
+        """
         dtype = jnp.dtype(dtype or self.dtype or self.param_dtype)
         Checker("LatentAttention").that(dtype not in FP8_DTYPES, "the cache", "not be FP8", dtype)
         width = self.kv_rank + self.rotary_dim
@@ -112,7 +128,10 @@ class LatentAttention(nnx.Module):
         segment_ids: jax.Array | None = None,
         pages: blocks.Pages | None = None,
     ) -> Any:
-        """As `Attention`. `rope` turns the last `rotary_dim` elements of each query and key."""
+        """From `[..., T, features]` to the same shape, with the arguments of `Attention`.
+
+        `rope` must have the layer's `rotary_dim`.
+        """
         branch = x if isinstance(x, Branch) else Branch(promote(x, self.dtype, self.param_dtype))
         if pages is not None and (self.cache is None or positions is None):
             raise ValueError(

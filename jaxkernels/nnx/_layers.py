@@ -26,8 +26,14 @@ class RMSNorm(nnx.RMSNorm):
 
     A mask, an `axis_name` or axes other than the last are left to Flax's own code.
 
-    With `weight_offset`, it scales by `scale + weight_offset`, which starts at 1. Flax's code has
-    no such offset, so those three are then refused.
+    With `weight_offset`, it multiplies by `scale + weight_offset`, as Gemma does, and that sum
+    starts at 1. Flax's code has no such offset, so a mask, an `axis_name` and other axes are then
+    refused.
+
+    >>> from flax import nnx
+    >>> import jaxkernels.nnx as jkn
+    >>> print(jkn.RMSNorm(4, rngs=nnx.Rngs(0))(jnp.full((1, 4), 3.0)))
+    [[1. 1. 1. 1.]]
     """
 
     weight_offset = 0.0  # for a layer that was pickled without one
@@ -51,6 +57,7 @@ class RMSNorm(nnx.RMSNorm):
         return None if self.scale is None else self.scale.get_value()
 
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        """Normalises `x`, `[..., num_features]`, over its last axis. The result has its shape."""
         promoted, weight = self.promote_dtype((x, self.weight), dtype=self.dtype)
         if rms_norm_kernel_applies(self, promoted, mask):
             return Norm(weight, self.epsilon, self.weight_offset, self.implementation)(promoted)
@@ -65,7 +72,14 @@ class RMSNorm(nnx.RMSNorm):
 class RotaryEmbedding(nnx.Module):
     """A `rope_table`, and how to apply it. Make one, and pass it to every attention layer.
 
-    The last five options are those of `rope`.
+    It rotates `rotary_dim` elements of each head, at positions below `max_positions`. `base`,
+    `scaling` and `frequencies` are as in `rope_table`, and the last five options as in `rope`.
+
+    >>> import jaxkernels.nnx as jkn
+    >>> rope = jkn.RotaryEmbedding(8, max_positions=64)
+    >>> q, k = rope(jnp.ones((5, 2, 8)), jnp.ones((5, 1, 8)), positions=jnp.arange(5))
+    >>> q.shape, k.shape
+    ((5, 2, 8), (5, 1, 8))
     """
 
     def __init__(
@@ -107,6 +121,7 @@ class RotaryEmbedding(nnx.Module):
     def __call__(
         self, q: jax.Array, k: jax.Array | None, positions: jax.Array
     ) -> tuple[jax.Array, jax.Array | None]:
+        """Returns `q`, `[..., H, D]`, and `k`, `[..., G, D]` or `None`, rotated as by `rope`."""
         table = self.table.get_value()
         return jk.rope(
             q, k, positions, table, implementation=self.implementation, **dict(self.options)
@@ -114,11 +129,22 @@ class RotaryEmbedding(nnx.Module):
 
 
 class Linear(nnx.Module):
-    """`linear` as a layer. `weight` is `[out, in]`: an `nnx.Param`, or a `QuantizedWeight`.
+    """`linear` as a layer. Its `weight` is `[out, in]`: an `nnx.Param`, or a `QuantizedWeight`.
 
-    `kernel_init` and `sharding` speak of Flax's `[in, out]` kernel, so Flax's initialisers and
-    `nnx.with_partitioning` mean what they do in `nnx.Linear`. `shards` is how a tuple of weights
-    is packed. Unlike Flax's, it has no bias by default.
+    Unlike `nnx.Linear`, it has no bias by default.
+
+    Args:
+      kernel_init: is asked for Flax's shape, `[in, out]`, so Flax's initialisers and
+        `nnx.with_partitioning` mean what they do in `nnx.Linear`.
+      sharding: the mesh axes that split `in` and `out`, in that order.
+      shards: matters only if `weight` holds a tuple. The result is then this many equal parts, each
+        with its share of every weight's outputs.
+
+    >>> from flax import nnx
+    >>> import jaxkernels.nnx as jkn
+    >>> layer = jkn.Linear(32, 16, rngs=nnx.Rngs(0))
+    >>> layer.weight.shape, layer(jnp.ones((5, 32))).shape
+    ((16, 32), (5, 16))
     """
 
     def __init__(
@@ -151,6 +177,7 @@ class Linear(nnx.Module):
             )
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        """From `[..., in_features]` to `[..., out_features]`."""
         weights, dtype = _weights(self), self.dtype
         if dtype is None:
             dtype = (

@@ -13,7 +13,18 @@ from jaxkernels.models._engine.runner import run
 
 
 class Completion(NamedTuple):
-    """The new `ids`; their float32 `logprobs`; and whether a stop token ended them."""
+    """One sampled continuation of a prompt, as `rollout` returns it.
+
+    Args:
+      ids: the new tokens, as a list, with any stop token that ended them.
+      logprobs: a float32 NumPy array, with the log-probability of each.
+      stopped: whether a stop token ended them, and not a limit on their number.
+
+    >>> from jaxkernels import models
+    >>> completion = models.Completion([7, 2], np.float32([-1.5, -0.25]), stopped=True)
+    >>> print(completion.logprobs.sum())  # of the whole continuation
+    -1.75
+    """
 
     ids: list[int]
     logprobs: np.ndarray
@@ -36,10 +47,18 @@ def rollout(
     cache_tokens: int | None = None,
     progress: bool = False,
 ) -> list[list[Completion]]:
-    """For each prompt, `samples` completions with their log-probs, to train on.
+    """Samples continuations to train on. Returns a list of `samples` `Completion`s for each prompt.
 
-    The log-probs are those of `Decoder.logprobs`: at `temperature`, or at 1 where that is 0, and
-    before `top_k`, `top_p` and `min_p`. The other arguments are those of `generate`.
+    The arguments are those of `generate`, but `temperature` is 1 by default. The log-probs are what
+    `Decoder.logprobs` gives: at `temperature`, or at 1 where that is 0, and before `top_k`, `top_p`
+    and `min_p`. The two agree to rounding, or to the bit for a model with `exact=True`.
+
+    >>> from jaxkernels import models
+    >>> model = models.load("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
+    >>> groups = models.rollout(model, [[3, 1], [4]], max_new_tokens=8, samples=3)  # doctest: +SKIP
+    >>> [len(group) for group in groups]  # doctest: +SKIP
+    [3, 3]
+    >>> ids, logprobs, stopped = groups[0][0]  # doctest: +SKIP
     """
     request = checked_request("rollout", **locals())
     collections.deque(run(model, request, for_training=True), maxlen=0)
@@ -63,19 +82,32 @@ def generate(
     cache_tokens: int | None = None,
     progress: bool = False,
 ) -> list[list[int]]:
-    """Continue each prompt, a list of ids of any length. Returns the new ids of each.
+    """Continues each prompt, and returns a list of the new ids of each.
 
     A sequence ends with a stop token, which is included; after `max_new_tokens`; or when it fills
-    the model's context. `stop_ids=None` is the model's end tokens. The sampling options are those
-    of `sample`. `cache_dtype` may be an FP8 type.
+    the model's context.
 
     Args:
+      prompts: any number of lists of ids, of any lengths.
       max_new_tokens: one number, or one for each prompt.
-      seed: an integer or a JAX key, or one for each prompt.
+      temperature: 0 takes the most likely token. It, `top_k`, `top_p` and `min_p` are as in
+        `sample`, and each may be one for each prompt.
+      seed: an integer or a JAX key. With one for each prompt, a sequence's random numbers do not
+        depend on the other prompts.
+      stop_ids: the stop tokens. `None` is the model's own, and `()` is none.
+      cache_dtype: an FP8 type makes the cache smaller.
       samples: continue each prompt this many times. Its results follow one another in the list.
       cache_tokens: the most tokens that the cache holds. Sequences that do not fit wait their turn.
         By default it is what the work needs, within the device's free memory.
       progress: show a bar.
+
+    >>> from jaxkernels import models
+    >>> source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    >>> model, tokenizer = models.load(source), models.load_tokenizer(source)  # doctest: +SKIP
+    >>> prompt = tokenizer.encode("The capital of France is")  # doctest: +SKIP
+    >>> (ids,) = models.generate(model, [prompt], max_new_tokens=2)  # doctest: +SKIP
+    >>> tokenizer.decode(ids)  # doctest: +SKIP
+    ' Paris.'
     """
     request = checked_request("generate", **locals())
     collections.deque(run(model, request), maxlen=0)
@@ -98,7 +130,18 @@ def stream(
     cache_tokens: int | None = None,
     progress: bool = False,
 ) -> Iterator[list[int | None]]:
-    """`generate`, a step at a time: each sequence's new id, or `None` once it has ended."""
+    """`generate`, with the same arguments, as an iterator that gives the tokens as they come.
+
+    Each item is a list with the next id of every sequence, or `None` for one that has ended.
+
+    >>> from jaxkernels import models
+    >>> source = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    >>> model, tokenizer = models.load(source), models.load_tokenizer(source)  # doctest: +SKIP
+    >>> prompt = tokenizer.encode("The capital of France is")  # doctest: +SKIP
+    >>> steps = models.stream(model, [prompt], max_new_tokens=2)  # doctest: +SKIP
+    >>> list(tokenizer.decode_stream(ids[0] for ids in steps))  # doctest: +SKIP
+    [' Paris', '.']
+    """
     request = checked_request("generate", **locals())
     return _by_step(request, run(model, request))
 

@@ -26,7 +26,16 @@ _WINDOW = 16  # tokens: enough for that many replacements, and the character bef
 
 
 class Tokenizer:
-    """A model's tokenizer, with its `chat_template` or None. `load_tokenizer` makes one."""
+    """Turns text into a model's token ids, and back. `load_tokenizer` makes one.
+
+    Its `chat_template` is the Jinja program with which `chat` lays out a conversation, or `None`.
+
+    >>> from jaxkernels import models
+    >>> tokenizer = models.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
+    >>> ids = tokenizer.chat([{"role": "user", "content": "Hi!"}])  # doctest: +SKIP
+    >>> tokenizer.decode(ids).splitlines()[-3:]  # doctest: +SKIP
+    ['user', 'Hi!', 'assistant']
+    """
 
     def __init__(
         self,
@@ -54,7 +63,7 @@ class Tokenizer:
         self._bytes = {token: byte for byte, token in enumerate(self._byte_ids)}
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The ids of `text`, with the special tokens that the tokenizer's files ask for."""
+        """The list of ids for `text`, with any special tokens that the model puts around a text."""
         if not isinstance(text, str):
             raise TypeError(f"encode: expected text as a str, got {type(text).__name__}")
         try:
@@ -64,11 +73,14 @@ class Tokenizer:
         return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, without special tokens."""
+        """The text of one sequence of `ids`, without special tokens."""
         return self._text([token for token in _checked_ids(ids) if self._is_shown(token)])
 
     def decode_stream(self, ids: Iterable[int], *, after: Sequence[int] = ()) -> Iterator[str]:
-        """Text as the ids arrive, in whole characters. `after` is a prompt that they continue."""
+        """Yields pieces of text as `ids` arrive, and never a part of a character.
+
+        The pieces add up to what `decode` gives. `after` is the ids of a prompt that they continue.
+        """
         return self._stream(ids, [token for token in _checked_ids(after) if self._is_shown(token)])
 
     def chat(
@@ -81,11 +93,16 @@ class Tokenizer:
         return_assistant_tokens_mask: bool = False,
         **variables: Any,
     ) -> Any:
-        """The ids of a conversation. `variables`, such as `tools`, go to the template.
+        """The list of ids for a conversation, laid out as the model was trained to see it.
 
-        `chat_template` is the name of one of the model's templates, or a template.
-        `continue_final_message` leaves the last message open. `return_assistant_tokens_mask`
-        makes the result a dict of `input_ids`, `attention_mask` and `assistant_masks`.
+        Args:
+          messages: dictionaries such as `{"role": "user", "content": "Hi!"}`.
+          add_generation_prompt: end with the start of the assistant's turn.
+          chat_template: the name of another of the model's templates, or a template itself.
+          continue_final_message: leave the last message open, for the model to go on with.
+          return_assistant_tokens_mask: return a dict of three lists: `input_ids`, `attention_mask`,
+            and `assistant_masks`, which is 1 at the assistant's tokens.
+          variables: go to the template, as `tools` does.
         """
         messages = list(messages)
         if not all(isinstance(message, Mapping) for message in messages):
@@ -192,7 +209,13 @@ def _unfinished(text: str) -> int:
 
 
 def load_tokenizer(source: _source.Source) -> Tokenizer:
-    """The tokenizer of a hub id, a folder or a GGUF file."""
+    """Reads the `Tokenizer` of a hub id, a folder or a GGUF file.
+
+    >>> from jaxkernels import models
+    >>> tokenizer = models.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")  # doctest: +SKIP
+    >>> tokenizer.encode("Hello world")  # doctest: +SKIP
+    [19556, 905]
+    """
     if _source.is_gguf(source):
         from jaxkernels.models._formats import gguf_tokenizer
 
