@@ -216,9 +216,9 @@ class Decoder(nnx.Module):
             return loss + balance * balance_loss([layer.load.get_value() for layer in layers])
         x, weight, targets = self._next_token_problem(tokens, positions, segment_ids)
         if mask is not None:
-            check = Checker("loss")
-            scored = check.broadcast("mask", check.array("mask", mask), targets.shape) != 0
-            targets = jnp.where(_next(scored), targets, _IGNORED)
+            mask = jnp.asarray(saturate_indices(mask))
+            is_scored = Checker("loss").broadcast("mask", mask, targets.shape) != 0
+            targets = jnp.where(_next(is_scored), targets, _IGNORED)
         return jk.linear_cross_entropy(
             x, weight, targets, softcap=self.logit_softcap, implementation=self.implementation
         )
@@ -335,6 +335,8 @@ class Decoder(nnx.Module):
         tokens = jnp.asarray(saturate_indices(tokens))
         if tokens.ndim == 0:
             raise ValueError("Decoder: expected tokens of shape [..., T], got a scalar")
+        if segment_ids is not None:
+            Checker("Decoder").broadcast("segment_ids", segment_ids, tokens.shape)
         if positions is None:
             table = self.rope.table.get_value()
             positions = default_positions(tokens.shape[-1], segment_ids, table)

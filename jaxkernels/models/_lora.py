@@ -18,6 +18,10 @@ class _Names(NamedTuple):
     whole: str | None  # PEFT's for all of it
     parts: tuple[str, ...] = ()  # and for its parts
 
+    @property
+    def targets(self) -> set[str]:
+        return {name for name in (self.group, self.whole, *self.parts) if name}
+
 
 # By the layer's attribute.
 _PROJECTIONS = {
@@ -37,8 +41,8 @@ _PROJECTIONS = {
     "out_proj": _Names("out", "out_proj"),
 }
 _GROUPS = ("qkv", "out", "gate_up", "down")
-_ALL_LINEAR = {name for _, whole, parts in _PROJECTIONS.values() for name in parts or [whole]}
-_TARGETS = (*_GROUPS, *sorted(map(str, _ALL_LINEAR | {"qkv_proj", "gate_up_proj"})))
+_ALL_LINEAR = {str(name) for _, whole, parts in _PROJECTIONS.values() for name in parts or [whole]}
+_TARGETS = sorted({name for names in _PROJECTIONS.values() for name in names.targets})
 
 
 class Place(NamedTuple):
@@ -141,12 +145,14 @@ def add_lora(
     >>> [factor.shape for factor in jax.tree.leaves(nnx.state(model, nnx.LoRAParam))]
     [(16, 2), (2, 16), (16, 2), (2, 8)]
     """
-    if rank < 1:
-        raise ValueError(f"add_lora: rank must be positive, got {rank}")
-    scale = 1.0 if alpha is None else Checker("add_lora").number("alpha", alpha) / rank
-    names = _ALL_LINEAR if isinstance(targets, str) and targets == "all-linear" else targets
+    check = Checker("add_lora")
+    rank = check.integer("rank", rank)
+    scale = 1.0 if alpha is None else check.number("alpha", alpha) / rank
+    check.that(scale > 0, "alpha", "be positive", alpha)
+    is_all_linear = isinstance(targets, str) and targets == "all-linear"
+    names = _ALL_LINEAR if is_all_linear else targets
     if not names or not set(names) <= set(_TARGETS):
-        raise ValueError(f"add_lora: expected targets from {_TARGETS}, got {targets!r}")
+        check.fail("targets", f'be "all-linear", or a list of some of {_TARGETS}', repr(targets))
     whole = {name for name, own in _PROJECTIONS.items() if {own.group, own.whole} & set(names)}
     if both := {name for name in whole if set(_PROJECTIONS[name].parts) & set(names)}:
         raise ValueError(f"add_lora: targets names both {min(both)} and a part of it; choose one")
@@ -156,8 +162,13 @@ def add_lora(
         for place in places(model)
         for part in ([None] if place.name in whole else [p for p in place.parts if p in names])
     ]
-    if not wanted:
-        raise ValueError(f"add_lora: the model has no dense projection among {targets!r}")
+    found = {name for place in places(model) for name in _PROJECTIONS[place.name].targets}
+    missing = set(names) - found
+    if not wanted or (missing and not is_all_linear and targets is not _GROUPS):
+        raise ValueError(
+            f"add_lora: the model has no projection for {', '.join(sorted(missing))}, and routed "
+            f"experts take no adapters; choose targets from {sorted(found)}"
+        )
     if taken := {part or place.name for place, part in wanted if not place.is_free(part)}:
         raise ValueError(
             f"add_lora: {', '.join(sorted(taken))} already has an adapter; train that one, name "

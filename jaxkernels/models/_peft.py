@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jaxkernels.models._checkpoint import by_part, by_shard
 from jaxkernels.models._decoder import Decoder
 from jaxkernels.models._families import FAMILIES
 from jaxkernels.models._families.family import Family
-from jaxkernels.models._formats import peft
+from jaxkernels.models._formats import peft, transformers
 from jaxkernels.models._formats.peft import Factors
 from jaxkernels.models._formats.source import Source
 from jaxkernels.models._formats.writing import on_host
@@ -89,7 +90,12 @@ def save_adapter(
     adapters = stored_adapters("save_adapter", model, FAMILIES[model.config.family])
     if not adapters:
         raise ValueError("save_adapter: the model has no adapter; call add_lora first")
-    peft.write(folder, adapters, base_model, overwrite)
+    if not overwrite and Path(folder, transformers.SETTINGS).expanduser().exists():
+        raise FileExistsError(
+            f"save_adapter: {folder} holds a model, which would always load with this adapter, "
+            "even if that is already merged into it; name another folder, or pass overwrite=True"
+        )
+    peft.write(folder, adapters, model.config.num_layers, base_model, overwrite)
 
 
 def load_adapter(model: Decoder, source: Source) -> None:

@@ -17,7 +17,7 @@ LONG = recorded("qwen3")["prompts"][2]
 # They end inside a page and at its end, and have starts in common.
 PROMPTS = [LONG, LONG[:32], [*LONG[:21], 7], [9]]
 SEEDS, LIMITS, STOPS = [5, 2**40, -1, 0], [30, 1, 24, 17], range(0, 320, 40)
-OPTIONS = dict(samples=3, temperature=1.5, top_k=50, stop_ids=STOPS)
+OPTIONS = dict(samples=3, temperature=1.5, top_k=50, top_p=0.95, min_p=0.01, stop_ids=STOPS)
 forward = jax.jit(lambda model, tokens: model(tokens))
 
 
@@ -42,6 +42,15 @@ def test_any_cache_and_order_gives_what_each_prompt_gives_alone(cache_tokens, or
     assert_same(groups[::order], each_alone())
     assert len({tuple(completion.ids) for completion in groups[0]}) == 3
     assert {completion.stopped for group in groups for completion in group} == {False, True}
+
+
+def test_a_samples_random_numbers_do_not_depend_on_how_many_there_are():
+    options = dict(
+        OPTIONS, samples=1, max_new_tokens=LIMITS[2], seed=[jax.random.key(SEEDS[2])] * 3
+    )
+    assert_same(
+        models.rollout(tiny("qwen3"), [PROMPTS[2]] * 3, **options), [each_alone()[2][:1]] * 3
+    )
 
 
 def test_logprobs_are_the_trainers():

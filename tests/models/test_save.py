@@ -167,8 +167,19 @@ def test_adapters_saved_apart_or_merged_give_the_same_logits(name, targets, tmp_
     for loaded in (apart, models.load(tmp_path / "merged")):
         np.testing.assert_allclose(forward(loaded, TOKENS), expected, atol=1e-4)
     assert relative_error(forward(tiny(name), TOKENS), expected) > 0.1
-    with pytest.raises(FileExistsError, match="save_adapter"):
-        models.save_adapter(model, tmp_path / "apart")
+    for folder in ("apart", "merged"):  # The second would then apply the adapters twice.
+        with pytest.raises(FileExistsError, match=r"save_adapter: .*overwrite=True"):
+            models.save_adapter(model, tmp_path / folder)
+
+
+def test_adapters_on_the_first_layer_alone_are_not_named_for_all(tmp_path):
+    model = with_adapters("qwen3", ["down_proj"])
+    model.layers[1].feed_forward.down = model.layers[1].feed_forward.down.base_module
+    models.save_adapter(model, tmp_path)
+    settings = json.loads((tmp_path / "adapter_config.json").read_text())
+    assert settings["target_modules"] == ["model.layers.0.mlp.down_proj"]
+    with pytest.raises(NotADirectoryError, match="this is a file; name its folder"):
+        models.load_adapter(model, tmp_path / "adapter_model.safetensors")
 
 
 def test_lora_disabled_gives_the_base_model_and_then_the_adapters_back():

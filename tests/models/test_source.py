@@ -10,6 +10,8 @@ import urllib.parse
 from pathlib import Path
 
 import huggingface_hub
+import jax
+import numpy as np
 import pytest
 from huggingface_hub import constants, file_download
 
@@ -111,6 +113,15 @@ def test_shards_are_fetched_by_the_names_in_their_index(hub):
     hub.files |= {"parts/w[1].safetensors": weights, "consolidated.safetensors": weights}
     assert models.load("owner/name").config.num_layers == 2
     assert not list(Path(constants.HF_HUB_CACHE).rglob("consolidated*"))
+
+
+def test_an_adapter_on_the_hub(hub):
+    hub.files = {path.name: path.read_bytes() for path in (DATA / "qwen3-adapter").iterdir()}
+    fetched, local = (
+        jax.tree.leaves(models.load(DATA / "qwen3", adapter=adapter))
+        for adapter in ("owner/name", DATA / "qwen3-adapter")
+    )
+    jax.tree.map(np.testing.assert_array_equal, fetched, local)
 
 
 def test_a_silent_hub_and_no_cache(hub, monkeypatch):

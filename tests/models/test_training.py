@@ -80,8 +80,24 @@ def test_lora_changes_generation_and_copies_no_weight():
     with jax.default_matmul_precision("highest"):
         after = models.generate(model, [prompt], max_new_tokens=6, stop_ids=())
     assert before != after == models.generate(merged, [prompt], max_new_tokens=6, stop_ids=())
-    with pytest.raises(ValueError, match="targets"):
-        models.add_lora(model, 2, targets=["query"], rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "message"),
+    [
+        ({"targets": ["query"]}, ValueError, "targets must be .* some of .*q_proj"),
+        ({"targets": "q_proj"}, ValueError, "targets must be .* a list"),
+        ({"targets": ["q_proj", "down_proj"]}, ValueError, "the model has no .* for down_proj"),
+        ({"targets": ["qkv", "k_proj"]}, ValueError, "targets names both qkv and a part"),
+        ({"rank": 1.5}, TypeError, "rank must be a Python integer"),
+        ({"alpha": 0}, ValueError, "alpha must be positive"),
+    ],
+)
+def test_adapters_that_cannot_be_added_are_refused(options, kind, message):
+    model = nnx.clone(tiny("qwen3_moe"))
+    with pytest.raises(kind, match=f"add_lora: {message}"):
+        models.add_lora(model, **{"rank": 2} | options, rngs=nnx.Rngs(0))
+    assert not nnx.state(model, nnx.LoRAParam)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
@@ -170,8 +186,8 @@ def test_hidden_logprobs_and_loss_follow_from_the_recorded_logits(name):
             model.hidden(tokens),
             model.logprobs(tokens, temperature=temperature),
             model.logprobs(packed, segment_ids=segments),
-            model.loss(packed, segment_ids=segments, mask=mask),
-            model.logprobs(np.array([1, 2, -1])),
+            model.loss(packed, segment_ids=segments, mask=(mask * 2**32).tolist()),
+            model.logprobs(np.array([[1, 2, -1], [1, 2, 2**32 + 1]])),
         )
 
     hidden, heated, in_one_row, mean, bad = run(model)
@@ -184,7 +200,9 @@ def test_hidden_logprobs_and_loss_follow_from_the_recorded_logits(name):
         in_one_row[0], plain := chosen(expected["logits"]).ravel(), atol=1e-4
     )
     np.testing.assert_allclose(mean, -plain[mask & (np.arange(40) % 20 > 0)].mean(), atol=1e-4)
-    assert np.isnan(bad[2])
+    assert np.isnan(bad[:, 2]).all()
+    with pytest.raises(ValueError, match=r"Decoder: segment_ids must broadcast to \(1, 40\)"):
+        model.loss(packed, segment_ids=segments[:, 1:])
 
 
 def test_float32_weights_train_under_bfloat16_activations():

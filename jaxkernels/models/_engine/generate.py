@@ -142,7 +142,7 @@ def stream(
     >>> list(tokenizer.decode_stream(ids[0] for ids in steps))  # doctest: +SKIP
     [' Paris', '.']
     """
-    request = checked_request("generate", **locals())
+    request = checked_request("stream", **locals())
     return _by_step(request, run(model, request))
 
 

@@ -105,7 +105,11 @@ def _matches(settings: Settings, key: str, name: str) -> bool:
 
 
 def write(
-    folder: _source.Source, adapters: Mapping[str, Factors], base_model: str | None, overwrite: bool
+    folder: _source.Source,
+    adapters: Mapping[str, Factors],
+    num_layers: int,
+    base_model: str | None,
+    overwrite: bool,
 ) -> None:
     ranks = {name: len(a) for name, (a, _, _) in adapters.items()}
     alphas = {name: round(f.scale * ranks[name], 9) for name, f in adapters.items()}
@@ -119,8 +123,7 @@ def write(
         settings[exceptions] = {n: value for n, value in values.items() if value != settings[key]}
     # A short name stands for that module in every layer.
     short = collections.Counter(name.rpartition(".")[2] for name in adapters)
-    layers = 1 + max(int(name.split(".")[2]) for name in adapters)
-    settings["target_modules"] = sorted(short if set(short.values()) == {layers} else adapters)
+    settings["target_modules"] = sorted(short if set(short.values()) == {num_layers} else adapters)
 
     tensors = {
         f"{_PREFIX}{name}.lora_{factor}.weight": array

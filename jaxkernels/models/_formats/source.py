@@ -32,6 +32,8 @@ def folder(source: Source, patterns: Sequence[str]) -> Path:
         files = (*path.glob("*"), *path.glob("*/*.gguf"))
         names = [file.relative_to(path).as_posix() for file in files]
         _refuse_broken_links(path, names, patterns)
+    elif path.is_file():
+        raise NotADirectoryError(f"{source}: this is a file; name its folder, {path.parent}")
     elif isinstance(source, str) and _HUB_ID.fullmatch(source):
         path, names = _download(source, patterns)
     else:
