@@ -53,7 +53,7 @@ def public(
         parameters = inspect.signature(function).parameters
         keywords = {name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
         options = keywords.difference(traced, labels).union(static)
-        op = function.__name__
+        op = function.__name__.removeprefix("_")  # A public function may have a private half.
         jitted = jax.jit(function, static_argnames=sorted(options), inline=True)
 
         prepare: dict[str, Callable[[Any], Any]] = dict.fromkeys(labels, integers.renumber_labels)
@@ -88,6 +88,13 @@ class Checker:
     def that(self, condition: bool, name: str, expected: str, got: Any) -> None:
         if not condition:
             self.fail(name, expected, got)
+
+    def kernel_limit(
+        self, condition: bool, name: str, expected: str, got: Any, implementation: str | None
+    ) -> None:
+        """A size that only the reference takes. That is far slower, so callers must ask for it."""
+        is_allowed = condition or implementation == "reference"
+        self.that(is_allowed, name, f'{expected}, unless implementation="reference"', got)
 
     def array(self, name: str, value: Any) -> jax.Array:
         # As in jax.numpy, an NNX variable stands for its array.
@@ -183,5 +190,6 @@ class Checker:
 
     def pair(self, name: str, value: Any, meaning: str) -> Sequence[Any]:
         is_pair = isinstance(value, tuple | list) and len(value) == 2
-        self.that(is_pair, name, f"be a pair {meaning}", jax.tree.map(jnp.shape, value))
+        shown = jax.tree.map(lambda item: getattr(item, "shape", item), value)
+        self.that(is_pair, name, f"be a pair {meaning}", shown)
         return value

@@ -126,10 +126,12 @@ class QuantizedTensor:
         if not all(isinstance(tensor, cls) for tensor in tensors):
             kinds = [type(tensor).__name__ for tensor in tensors]
             raise TypeError(f"{op}: tensors must all be QuantizedTensors, got {kinds}")
-        if len({(t.qtype, t.shape[1:], t.scales.shape[1:]) for t in tensors}) != 1:
+        if len({(tensor.qtype, tensor.shape[1:]) for tensor in tensors}) != 1:
             raise ValueError(
                 f"{op}: tensors must be one or more of the same qtype and width, got {tensors}"
             )
+        if len({tensor.scales.shape[1:] for tensor in tensors}) != 1:
+            raise ValueError(f"{op}: FP8 tensors must have blocks of the same width")
         return jax.tree.map(lambda *planes: jnp.concatenate(planes), *tensors)
 
     def __getitem__(self, rows: slice) -> "QuantizedTensor":
@@ -213,6 +215,9 @@ def planes_of(
         expected = fp8.plane_shapes(leading, np.shape(weight.scales))
     else:
         expected = [(*leading, n) if n else None for n in FORMATS[weight.qtype].plane_bytes]
+    if len(leading) in {2, 3} - set(ranks):
+        form = "a matrix, [out, in]" if 2 in ranks else "[E, out, in]"
+        raise ValueError(f"{op}: {name} must be {form}, got shape {weight.shape}")
     axes = "out, blocks" if 2 in ranks else "experts, out, blocks"
     for field, plane, wanted in zip(Planes._fields, planes, expected, strict=True):
         shape = None if plane is None else np.shape(plane)

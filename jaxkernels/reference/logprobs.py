@@ -12,7 +12,9 @@ def logprobs(
     if temperature is not None:
         z /= jnp.where(temperature > 0, temperature, jnp.nan)[..., None]
     every = jax.nn.log_softmax(z)
-    chosen = jnp.where(jnp.arange(z.shape[-1]) == targets[..., None], every, 0).sum(-1)
+    # A target past the end picks the last column, so that its NaN reaches the gradient too.
+    is_target = jnp.arange(z.shape[-1]) == jnp.minimum(targets, z.shape[-1] - 1)[..., None]
+    chosen = jnp.where(is_target, every, 0).sum(-1)
     chosen *= jnp.where(targets < z.shape[-1], 1, jnp.nan)
     entropy = -(jnp.exp(every) * jnp.maximum(every, -1e4)).sum(-1)
     return chosen, jax.nn.logsumexp(z, -1), entropy

@@ -220,6 +220,19 @@ def test_nan_stays_in_its_sequence_and_kv_head(rng):
         assert np.isfinite(result[1]).all() and np.isfinite(result[0, :, 0]).all()
 
 
+@pytest.mark.parametrize("option", ["segment_ids", "mask"])
+def test_both_passes_skip_tiles_with_no_visible_pair(option, rng):
+    """A tile that was multiplied would pass on a NaN, even with probabilities of 0."""
+    ids = np.repeat(rng.permutation(24).astype(np.int32), 32)
+    hiding = {option: ids if option == "segment_ids" else ids[:, None] == ids}
+    arrays = draw(rng, "bfloat16", 768, 768, heads=(1, 1), batch=1)
+    for array in arrays:
+        array[:, 0] = np.nan
+    for result in both_passes(*arrays, causal=False, **hiding):
+        # Each pass may spread it over a tile.
+        assert np.isnan(f64(result[:, :32])).all() and np.isfinite(f64(result[:, 512:])).all()
+
+
 def test_gradients_repeat(rng):
     arrays = draw(rng, "float32", 300, 300)
     assert_same_bits(both_passes(*arrays), both_passes(*arrays))

@@ -186,6 +186,15 @@ def test_the_backward_pass_saves_only_the_first_product(rng):
     assert {saved.shape for saved in jax.tree.leaves(pull_back)} - given == {(64, 2, 24)}
 
 
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_exact_results_are_the_same_under_a_gradient(tokens, rng):
+    """The forward pass then also writes out its first product."""
+    *arrays, ids, weights = small_layer(rng, tokens)
+    arrays = [array.astype(jnp.bfloat16) for array in arrays]
+    run = functools.partial(jk.experts, ids=ids, weights=weights, exact=True)
+    assert_same_bits(jax.vjp(run, *arrays)[0], run(*arrays))
+
+
 def test_one_token_is_not_sorted(rng):
     assert kernels(compile_for(jk.experts, *small_layer(rng, 1))) == {
         "grouped_product": 2,
@@ -234,11 +243,17 @@ def test_weights_past_element_2_to_the_31(rng):
         assert_close(jk.experts(x[:n], *last, ids[:n] + 513, weights[:n]), y[:n], 6e-3)
 
 
+ONE_MATRIX = jk.QuantizedTensor(
+    np.zeros((16, 1, 32), "u1"), None, np.zeros((16, 1, 2), "u1"), "Q8_0"
+)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"gate_up": np.zeros((24, 16), "f")}, r"gate_up must be \[E, out, in\]"),
         ({"gate_up": np.zeros((4, 24, 15), "f")}, r"gate_up must be \[E, 2F, 16\]"),
+        ({"down": ONE_MATRIX}, r"down must be \[E, out, in\]"),
         ({"shards": 5}, "gate_up must be .* divisible by 10"),
         ({"down": np.zeros((4, 12, 16), "f")}, r"down must have shape \(4, 16, 12\)"),
         ({"ids": np.zeros((7, 2), int)}, r"ids must be \[..., K\]"),
@@ -274,7 +289,8 @@ def test_ragged_dot_and_its_gradients(dtype, sizes, inputs, outputs, rng):
         expected[0][rows] = f64(lhs[rows]) @ f64(rhs[g])
         expected[1][rows] = f64(y_grad[rows]) @ f64(rhs[g]).T
         expected[2][g] = f64(lhs[rows]).T @ f64(y_grad[rows])
-    results = jax.jit(ragged_results)(lhs, rhs, np.int32(sizes), y_grad)
+    results, again = (jax.jit(ragged_results)(lhs, rhs, np.int32(sizes), y_grad) for _ in range(2))
+    assert_same_bits(again, results)
     for actual, wanted in zip(results, expected, strict=True):
         assert actual.dtype == lhs.dtype
         assert_close(actual, wanted, TOLERANCE[dtype])

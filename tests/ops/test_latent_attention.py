@@ -75,6 +75,18 @@ def test_mixed_batches(seed, implementation):
     check_latent(rng, [*TOLERANCE][seed % 3], *sizes, rng.choice([5, 16]), implementation)
 
 
+def test_every_option_acts_as_on_a_cache_of_keys_and_values(rng):
+    rows, q = normal(rng, (6, 4, 24)), normal(rng, (2, 4, 24))
+    batch = np.int32([[0, 1, 2], [5, 4, 3]]), np.int32([11, 5])
+    options = {"scale": 0.3, "window": 7, "softcap": 2.0, "return_lse": True}
+    options |= {"alibi_slopes": normal(rng, 4) / 4, "sinks": normal(rng, 4)}
+    out, lse = jk.paged_attention(q, jk.LatentCache(rows, value_dim=16), *batch, **options)
+    plain = jk.KVCache(rows[None], rows[None])
+    expected = jk.paged_attention(q, plain, *batch, **options, implementation="reference")
+    assert_rows_close(out, f64(expected[0])[..., :16], slack=2)
+    assert_rows_close(lse, f64(expected[1]), slack=2)
+
+
 def test_a_nan_reaches_only_the_queries_that_see_it(rng):
     rows, q = normal(rng, (2, 16, 40)), normal(rng, (20, 2, 40))
     batch = np.int32([[0, 1]]), np.int32([20])
@@ -132,5 +144,7 @@ def test_bad_arguments():
         jk.write_latent(cache, jnp.ones((1, 8)), ids)
     with pytest.raises(TypeError, match="cache must be a LatentCache"):
         jk.write_latent(jk.KVCache.zeros(2, 4, 1, 8), jnp.ones((1, 8)), ids)
+    with pytest.raises(TypeError, match="cache must be a KVCache or a LatentCache, got an array"):
+        jk.paged_attention(jnp.ones((1, 2, 8)), cache.rows, ids[None], ids)
     with pytest.raises(ValueError, match="q must have the keys' head size, 8"):
         jk.paged_attention(jnp.ones((1, 2, 4), jnp.bfloat16), cache, ids[None], ids)

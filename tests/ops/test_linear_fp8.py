@@ -70,6 +70,11 @@ def test_bad_arguments(rng):
         from_fp8(codes, np.ones((1, 2)))
     with pytest.raises(ValueError, match="block must be a multiple of 32 wide"):
         from_fp8(codes, np.ones((2, 16)), (128, 16))
+    with pytest.raises(ValueError, match=r"block must be a pair \(rows, columns\), got 128"):
+        from_fp8(codes, np.ones((2, 2)), 128)
+    with pytest.raises(ValueError, match="FP8 tensors must have blocks of the same width"):
+        narrow = from_fp8(codes, np.ones((2, 8)), (128, 32))
+        jk.QuantizedTensor.concatenate([narrow, from_fp8(codes, np.ones((2, 2)))])
     with pytest.raises(ValueError, match=r"to_ggml: qtype must be one of .* got 'FP8'"):
         from_fp8(codes, np.ones((2, 2))).to_ggml()
     with pytest.raises(ValueError, match="weight must be dense to be transposed"):

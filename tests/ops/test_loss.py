@@ -1,6 +1,7 @@
 """`linear_logprobs` and `linear_cross_entropy`."""
 
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -179,7 +180,26 @@ def test_ignored_tokens_count_for_nothing_whatever_they_hold(implementation, rng
     assert_close([value, x_grad[::2], weight_grad], map(f64, [alone, *gradients]), 2e-5)
     assert not x_grad[1::2].any()
     assert not jk.linear_logprobs(x, weight, targets, implementation=implementation)[1::2].any()
-    assert np.isnan(run(x, weight, np.array([3, -100, 9, -1]))[0])
+    value, (x_grad, _) = run(x, weight, np.array([3, -100, 9, -1]))
+    assert np.isnan(value)
+    np.testing.assert_array_equal(np.isnan(x_grad).all(1), [False, False, True, False])
+
+
+@pytest.mark.parametrize("function", [jk.linear_logprobs, jk.linear_cross_entropy])
+def test_a_transposed_weight_gives_the_same_and_is_not_copied(function, rng):
+    x, weight, targets = draw(rng, 4, 2048, 512)
+    compiled = compile_for(partial(function, transposed=True), x, weight.T, targets)
+    assert compiled.memory_analysis().temp_size_in_bytes < weight.nbytes / 2
+    expected = oracle(x, weight, targets)[0][0]
+    if function is jk.linear_cross_entropy:
+        expected = -expected.sum() / (targets >= 0).sum()
+    assert_close([compiled(x, weight.T, targets)], [expected], TOLERANCE["float32"])
+
+
+def test_exact_logprobs_are_the_same_under_a_gradient(rng):
+    x, weight, targets = draw(rng, 20, 300, 64, "bfloat16")
+    run = partial(jk.linear_logprobs, targets=targets, exact=True)
+    assert_same_bits(jax.vjp(run, x, weight)[0], run(x, weight))
 
 
 def lowered_for_cuda(function, tokens, width=1024):
@@ -239,9 +259,10 @@ def test_split_tokens_with_a_split_or_reduced_weight(spec, rng):
         ({"temperature": None}, TypeError, "temperature must be a number or an array"),
         ({"temperature": np.ones(3)}, ValueError, "temperature must broadcast"),
         ({"softcap": -1.0}, ValueError, "softcap must be positive"),
+        ({"softcap": {}}, TypeError, "softcap must be a static Python value"),
     ],
 )
 def test_bad_arguments(options, kind, message):
     arguments = dict(x=np.ones((2, 4), "f"), weight=np.ones((5, 4), "f"), targets=np.zeros(2, int))
-    with pytest.raises(kind, match=f"linear_logprobs: {message}"):
+    with pytest.raises(kind, match=f"^linear_logprobs: {message}"):
         jk.linear_logprobs(**arguments | options)

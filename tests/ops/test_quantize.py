@@ -4,6 +4,7 @@ import pytest
 
 import jaxkernels as jk
 from tests.support import every_dtype, normal
+from tests.support.quantized import gguf_values
 
 gguf = pytest.importorskip("gguf")
 
@@ -35,6 +36,15 @@ def test_nan_and_infinity_spoil_their_own_block(qtype, implementation, rng):
     values = np.asarray(jk.dequantize(jk.quantize(weight, qtype, implementation=implementation)))
     spoilt = np.array([[0, 1, 0], [0, 0, 1]], bool).repeat(32, axis=1)
     np.testing.assert_array_equal(np.isnan(values), spoilt)
+
+
+@both_qtypes
+def test_a_leading_axis_of_experts(qtype, rng):
+    weight = normal(rng, (3, 5, 64))
+    data = gguf.quants.quantize(weight, gguf.GGMLQuantizationType[qtype])
+    np.testing.assert_array_equal(jk.quantize(weight, qtype).to_ggml(), data)
+    values = jk.dequantize(jk.QuantizedTensor.from_ggml(data, qtype, weight.shape))
+    np.testing.assert_array_equal(values, gguf_values(data, qtype))
 
 
 @pytest.mark.parametrize(

@@ -127,7 +127,8 @@ def test_the_convolution_and_its_gradients(channels, taps, has_silu, dtype, impl
         y, pull_back = jax.vjp(partial(jk.causal_conv1d, segment_ids=ids, **options), *args)
         return y, *pull_back(y_grad)
 
-    y, x_grad, weight_grad, bias_grad = run(x, weight, bias)
+    y, x_grad, weight_grad, bias_grad = results = run(x, weight, bias)
+    assert_same_bits(run(x, weight, bias), results)
     rows = [(row, weight, bias, has_silu, own) for row, own in zip(x, ids, strict=True)]
     assert_rows_close(y, np.stack([oracle.convolution(*row) for row in rows]), dtype)
     grads = [oracle.convolution(*row, own) for row, own in zip(rows, y_grad, strict=True)]
@@ -243,6 +244,15 @@ def test_empty_sequences_pass_their_state_on(rng):
         inputs := delta_inputs(rng, 0, "float32", dims=(8, 8)), state, (inputs[2], 2 * state)
     )
     assert_same_bits((results[1], gradients[5]), (state, 2 * state))
+
+
+def test_the_reference_takes_sizes_that_the_kernels_do_not(rng):
+    inputs = delta_inputs(rng, 3, "float32", dims=(136, 8))
+    out = jk.gated_delta_rule(*inputs, normalize_qk=True, implementation="reference")
+    assert_near(out, oracle.delta_rule(inputs, True)[0], "float32", 2)
+    x, weight = normal(rng, (12, 4)), normal(rng, (4, 9))
+    y = jk.causal_conv1d(x, weight, implementation="reference")
+    assert_rows_close(y, oracle.convolution(x, weight, None, False))
 
 
 def test_bad_arguments(rng):

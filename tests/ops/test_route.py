@@ -65,6 +65,14 @@ def test_negative_scores_never_open_an_unchosen_group(implementation, rng):
     np.testing.assert_array_equal(np.sort(ids // 4), np.repeat(best, 4, 1))
 
 
+def test_the_reference_takes_more_experts_than_the_kernel(rng):
+    logits = normal(rng, (2, 4097))
+    weights, ids = jk.route(logits, 3, implementation="reference")
+    expected = oracle(f64(logits), 3)
+    assert_rows_close(weights, expected[0], "float32")
+    np.testing.assert_array_equal(ids, expected[1])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -7,6 +7,7 @@ import jax
 from jax.typing import ArrayLike
 
 from jaxkernels._core import CONSTANTS, Checker, Implementation, Op, Shaped, like, public
+from jaxkernels._core.checks import kind_of
 from jaxkernels._core.exactness import checked_exact, refuse
 from jaxkernels.arrays.kv_cache import (
     CACHE_AXES,
@@ -173,6 +174,8 @@ def paged_attention(
     q = check.floats("q", q)
     check.that(q.ndim == 3, "q", "be [tokens, heads, head_dim]", f"shape {q.shape}")
     exactness = checked_exact(check, exact, implementation, q.dtype)
+    if not isinstance(cache, KVCache | LatentCache):
+        check.fail("cache", "be a KVCache or a LatentCache", kind_of(cache), TypeError)
     if isinstance(cache, LatentCache):
         if exactness.pop("exact"):
             refuse(check, "latent attention")

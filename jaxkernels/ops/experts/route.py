@@ -57,7 +57,7 @@ def route(
     """Chooses `top_k` experts for each token, and the weights with which `experts` mixes them.
 
     Args:
-      logits: `[..., E]`, from the router's projection.
+      logits: `[..., E]`, from the router's projection. The kernel takes up to 4,096 experts.
       score: the function that turns logits into scores. The chosen scores are the weights.
       renormalize: whether a token's weights are divided by their sum.
       choice_bias: `[E]`. It is added to the scores for the choice, but not for the weights.
@@ -76,8 +76,9 @@ def route(
     check = Checker("route")
     logits = check.floats("logits", logits, min_rank=1)
     experts = logits.shape[-1]
-    expected = f"have a last axis of 1 to {_MAX_EXPERTS} experts"
-    check.that(0 < experts <= _MAX_EXPERTS, "logits", expected, f"shape {logits.shape}")
+    expected, got = f"have a last axis of 1 to {_MAX_EXPERTS} experts", f"shape {logits.shape}"
+    check.that(experts > 0, "logits", expected, got)
+    check.kernel_limit(experts <= _MAX_EXPERTS, "logits", expected, got, implementation)
     groups = check.integer("num_groups", num_groups)
     check.that(experts % groups == 0, "num_groups", f"divide the {experts} experts", groups)
     kept = groups if top_groups is None else check.integer("top_groups", top_groups)

@@ -67,11 +67,14 @@ _STEP = Op(
 )
 
 
-def _filter(check: Checker, x: jax.Array, weight: Any, bias: Any, activation: Any) -> Any:
+def _checked_filter(
+    check: Checker, x: jax.Array, weight: Any, bias: Any, activation: Any, implementation: Any
+) -> dict[str, Any]:
     weight, channels = check.floats("weight", weight), x.shape[-1]
-    fits = weight.ndim == 2 and weight.shape[0] == channels and 0 < weight.shape[1] <= _MAX_TAPS
-    expected = f"be [{channels}, taps], with 1 to {_MAX_TAPS} taps"
-    check.that(fits, "weight", expected, f"shape {weight.shape}")
+    fits = weight.ndim == 2 and weight.shape[0] == channels and weight.shape[1] > 0
+    expected, got = f"be [{channels}, taps], with 1 to {_MAX_TAPS} taps", f"shape {weight.shape}"
+    check.that(fits, "weight", expected, got)
+    check.kernel_limit(weight.shape[1] <= _MAX_TAPS, "weight", expected, got, implementation)
     has_silu = check.choice("activation", activation, (None, "silu")) == "silu"
     return {"weight": weight, "bias": check.weight("bias", bias, channels), "has_silu": has_silu}
 
@@ -92,7 +95,7 @@ def causal_conv1d(
 
     Args:
       x: `[..., T, C]`.
-      weight: `[C, taps]`, with at most 8 taps. The last multiplies the token itself.
+      weight: `[C, taps]`. The last tap multiplies the token itself. The kernel takes up to 8.
       bias: `[C]`.
       activation: "silu" is applied to the result.
       segment_ids: `[..., T]`. The convolution starts afresh wherever they change.
@@ -110,7 +113,7 @@ def causal_conv1d(
         x=x,
         segment_ids=sequences.checked_segments(check, segment_ids, x.shape[:-1]),
         implementation=implementation,
-        **_filter(check, x, weight, bias, activation),
+        **_checked_filter(check, x, weight, bias, activation, implementation),
     )
 
 
@@ -152,12 +155,12 @@ def causal_conv1d_step(
     check = Checker("causal_conv1d_step")
     x = check.floats("x", x)
     check.that(x.ndim == 2, "x", "be [tokens, channels]", f"shape {x.shape}")
-    own = _filter(check, x, weight, bias, activation)
-    shape = own["weight"].shape[1] - 1, x.shape[1]
+    arguments = _checked_filter(check, x, weight, bias, activation, implementation)
+    shape = arguments["weight"].shape[1] - 1, x.shape[1]
     return _STEP(
         x=x,
         states=sequences.checked_states(check, states, shape, x.dtype),
         implementation=implementation,
-        **own,
+        **arguments,
         **sequences.checked_ragged(check, x.shape[0], slots, context_lens, query_starts),
     )

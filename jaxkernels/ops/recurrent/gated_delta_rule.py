@@ -163,15 +163,20 @@ _NET_STEP: Op = Op(
 )
 
 
+def _check_key_dim(check: Checker, key_dim: int, implementation: Implementation) -> None:
+    expected = f"have heads of 1 to {MAX_KEY_DIM} elements"
+    check.kernel_limit(key_dim <= MAX_KEY_DIM, "q and k", expected, key_dim, implementation)
+
+
 def _checked_tokens(
-    check: Checker, inputs: tuple[Any, ...], scale: Any, normalize_qk: Any
+    check: Checker, inputs: tuple[Any, ...], scale: Any, normalize_qk: Any, implementation: Any
 ) -> dict[str, Any]:
     q, k, v, g, beta = inputs
     q = check.floats("q", q, min_rank=3)
     k, v = check.matching("k", k, q), check.floats("v", v, dtype=q.dtype)
     *tokens, heads, key_dim = q.shape
-    expected = f"have at least one head, of 1 to {MAX_KEY_DIM} elements"
-    check.that(heads > 0 and 0 < key_dim <= MAX_KEY_DIM, "q", expected, f"shape {q.shape}")
+    check.that(heads > 0 and key_dim > 0, "q", "have heads that are not empty", f"shape {q.shape}")
+    _check_key_dim(check, key_dim, implementation)
     fits = v.shape[:-2] == tuple(tokens) and 0 not in v.shape[-2:] and v.shape[-2] % heads == 0
     expected = f"have the tokens of q, {tuple(tokens)}, and a multiple of its {heads} heads"
     check.that(fits, "v", expected, f"shape {v.shape}")
@@ -204,7 +209,7 @@ def gated_delta_rule(
     towards the value, `S ← S + k · (beta · (v − Sᵀk))ᵀ`. The token's result is then `scale · Sᵀq`.
 
     Args:
-      q: `[..., T, Hk, Dk]`, with `Dk` at most 128.
+      q: `[..., T, Hk, Dk]`. The kernel takes a `Dk` of up to 128.
       k: like `q`.
       v: `[..., T, Hv, Dv]`. Head `h` uses the query and key of head `h // (Hv/Hk)`.
       g: `[..., T, Hv]`, the logarithm of the decay, so at most 0.
@@ -224,7 +229,7 @@ def gated_delta_rule(
     [4. 6. 7.]
     """
     check = Checker("gated_delta_rule")
-    arguments = _checked_tokens(check, (q, k, v, g, beta), scale, normalize_qk)
+    arguments = _checked_tokens(check, (q, k, v, g, beta), scale, normalize_qk, implementation)
     k, v = arguments["k"], arguments["v"]
     if initial_state is not None:
         initial_state = check.floats("initial_state", initial_state).astype(wide_dtype(v.dtype))
@@ -282,7 +287,7 @@ def gated_delta_rule_step(
     [[[6.]]]
     """
     check = Checker("gated_delta_rule_step")
-    arguments = _checked_tokens(check, (q, k, v, g, beta), scale, normalize_qk)
+    arguments = _checked_tokens(check, (q, k, v, g, beta), scale, normalize_qk, implementation)
     k, v = arguments["k"], arguments["v"]
     check.that(k.ndim == 3, "q", "be [tokens, heads, head_dim]", f"shape {k.shape}")
     return _STEP(
@@ -308,6 +313,7 @@ def gated_delta_net_step(
 ) -> tuple[jax.Array, jax.Array]:
     """For `nnx.GatedDeltaNet` on one device. `gates` has `[b | a]`, as `net_gates` takes them."""
     check = Checker("GatedDeltaNet")
+    _check_key_dim(check, states.shape[2], implementation)
     return _NET_STEP(
         qkv=qkv,
         gates=gates,
