@@ -16,9 +16,6 @@ function(ask_python variable code)
   set(${variable} "${answer}" PARENT_SCOPE)
 endfunction()
 
-ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
-unset(nanobind_DIR CACHE)  # An isolated build finds its packages in a new place each time.
-find_package(nanobind CONFIG REQUIRED)
 if(NOT XLA_FFI_INCLUDE)
   ask_python(XLA_FFI_INCLUDE "import jaxlib; print(jaxlib.__path__[0] + '/include')")
 endif()
@@ -49,13 +46,22 @@ add_library(handlers OBJECT ${handler_sources})
 use_project_headers(handlers)
 target_compile_options(handlers PRIVATE -O2)
 
-# One Python extension: the handlers, linked with one back end's kernels.
-function(add_backend name)
-  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_DOMAIN jaxkernels
-                      "${PROJECT_SOURCE_DIR}/xla_ffi/module.cc" $<TARGET_OBJECTS:handlers> ${ARGN})
+# A Python extension. In a wheel it keeps to the stable ABI, and so loads in later Pythons too.
+function(add_extension name)
+  if(SKBUILD_SABI_VERSION)
+    set(abi USE_SABI ${SKBUILD_SABI_VERSION})
+  endif()
+  set(module "${PROJECT_SOURCE_DIR}/xla_ffi/module.cc")
+  Python_add_library(${name} MODULE WITH_SOABI ${abi} "${module}" ${ARGN})
   use_project_headers(${name})
-  set_property(SOURCE "${PROJECT_SOURCE_DIR}/xla_ffi/module.cc" PROPERTY COMPILE_DEFINITIONS
-               "JK_MODULE=$<TARGET_PROPERTY:NAME>")
+  set_property(SOURCE "${module}" PROPERTY COMPILE_DEFINITIONS "JK_MODULE=$<TARGET_PROPERTY:NAME>"
+               "$<TARGET_PROPERTY:MODULE_DEFINITIONS>")
+endfunction()
+
+# The handlers, linked with one back end's kernels.
+function(add_backend name)
+  add_extension(${name} $<TARGET_OBJECTS:handlers> ${ARGN})
+  target_link_options(${name} PRIVATE LINKER:--gc-sections $<$<CONFIG:Release>:-s>)
   install(TARGETS ${name} LIBRARY DESTINATION jaxkernels)
 endfunction()
 
@@ -73,11 +79,14 @@ include(cmake/cuda.cmake)
 include(cmake/rocm.cmake)
 
 option(JAXKERNELS_EMULATOR "Offer the targets _emulator32 and _emulator64, for the tests")
+option(JAXKERNELS_REMOTE "Offer the targets _proxy and runner_<instruction set>, for the tests")
+if(JAXKERNELS_EMULATOR OR JAXKERNELS_REMOTE)
+  ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
+  find_package(nanobind CONFIG REQUIRED)
+endif()
 if(JAXKERNELS_EMULATOR)
   add_subdirectory(tests/emulator EXCLUDE_FROM_ALL)
 endif()
-
-option(JAXKERNELS_REMOTE "Offer the targets _proxy and runner_<instruction set>, for the tests")
 if(JAXKERNELS_REMOTE)
   add_subdirectory(tests/remote EXCLUDE_FROM_ALL)
 endif()

@@ -29,7 +29,7 @@ fuzz_tests = tests/ops/test_odd_shapes.py tests/ops/test_handlers.py tests/ops/t
 # The tests of kernels, without those of the Python around them.
 op_tests = tests/ops
 
-.PHONY: demo test test-core test-flax bench lint cuda-check rocm-check emulator test-emulated
+.PHONY: demo test test-core test-flax bench lint wheel cuda-check rocm-check emulator test-emulated
 
 demo: $(VENV)/built
 	$(BIN)/jaxkernels demo
@@ -56,6 +56,38 @@ lint: $(VENV)/built
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	find xla_ffi tests -name '*.h' -o -name '*.cc' -o -name '*.cu' | xargs $(BIN)/clang-format --dry-run -Werror
+
+# One wheel in dist/, for every supported Python and NVIDIA GPU. It needs nvcc and micromamba.
+# sm_80's code runs on every sm_8x, and sm_100's on sm_103. Blackwell's is assembled from the PTX
+# that later GPUs compile for themselves, which has FP8 conversions and none of Hopper's own kernels.
+tools := $(abspath build/wheel/tools)
+wheel: export JAXKERNELS_BACKENDS = cpu,cuda
+wheel: export CUDAARCHS = 80-real;90a-real
+wheel: export CUDAFLAGS = -gencode=arch=compute_90,code=[compute_90,sm_100,sm_120]
+# With an old glibc and its own libstdc++, the wheel asks no more of a system than jaxlib does.
+wheel: export CXX = $(tools)/bin/x86_64-conda-linux-gnu-g++
+wheel: export CUDAHOSTCXX = $(CXX)
+wheel: export LDFLAGS = -static-libstdc++ -Wl,--exclude-libs,ALL
+wheel: $(tools)/bin/auditwheel
+	rm -rf build/wheel/raw build/wheel/repaired
+	PATH="$(tools)/bin:$$PATH" pip wheel -v --no-deps --no-build-isolation \
+	  -Cbuild-dir=build/wheel/objects -w build/wheel/raw .
+	PATH="$(tools)/bin:$$PATH" auditwheel repair -w build/wheel/repaired build/wheel/raw/*.whl
+	@size=$$(cat build/wheel/repaired/*.whl | wc -c); [ $$size -lt $(WHEEL_LIMIT) ] || \
+	  { echo "The wheel has $$size bytes, and must have under $(WHEEL_LIMIT)"; exit 1; }
+	mkdir -p dist && mv -v build/wheel/repaired/*.whl dist
+WHEEL_LIMIT = 100000000
+
+$(tools)/bin/auditwheel: pyproject.toml | $(tools)
+	$(tools)/bin/pip install -q $(shell grep -o 'jaxlib==[0-9.]*' pyproject.toml) \
+	  scikit-build-core ninja cmake patchelf auditwheel
+	touch $@
+
+# The specs would make each module look for libraries in this folder.
+$(tools):
+	@command -v micromamba >/dev/null || { echo "wheel needs micromamba, for its C++ compiler"; exit 1; }
+	micromamba create -y -q -p $@ -c conda-forge python=3.11 pip gxx_impl_linux-64=12 sysroot_linux-64=2.28
+	rm $@/lib/gcc/*/*/specs
 
 # Compiles, links and loads the CUDA back end, which needs nvcc but no GPU.
 cuda-check: $(VENV)/built

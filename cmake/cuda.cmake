@@ -53,7 +53,7 @@ elseif(NOT "$ENV{CUDAHOSTCXX}" STREQUAL "")
 endif()
 file(WRITE "${PROJECT_BINARY_DIR}/trial.cu" "__global__ void Trial() {}\n")
 foreach(architecture IN LISTS architectures)
-  execute_process(COMMAND "${nvcc}" ${trial_flags} -std=c++17 -arch=sm_${architecture} -cubin trial.cu
+  execute_process(COMMAND "${nvcc}" ${trial_flags} -std=c++17 -arch=sm_${architecture} -fatbin trial.cu
                   WORKING_DIRECTORY "${PROJECT_BINARY_DIR}" OUTPUT_QUIET ERROR_VARIABLE complaint
                   RESULT_VARIABLE failed)
   if(failed)
@@ -70,4 +70,7 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 
 add_backend(_cuda ${gpu_sources})
-target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+target_compile_options(_cuda PRIVATE -fno-stack-protector
+  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr> -ffunction-sections -fdata-sections)
+string(REGEX MATCH "^[0-9]+" major "${CMAKE_CUDA_COMPILER_VERSION}")
+set_property(TARGET _cuda PROPERTY MODULE_DEFINITIONS JK_CUDA_MAJOR=${major})

@@ -16,7 +16,7 @@ from pathlib import Path
 import jax
 
 from jaxkernels import __version__, _demo
-from jaxkernels._core import backends
+from jaxkernels._core import backends, gpus
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DEMO_PROMPT = "Explain in two sentences why the sky is blue."
@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(run=run)
         return subparser
 
-    command("info", _info, "Shows the devices, and which back ends loaded.")
+    command("info", _info, "Shows the devices, which back ends loaded, and what ops will use.")
     demo = command("demo", _run_demo, "Compares each kernel with plain JAX, then writes text.")
     generate = command("generate", _generate, "Streams a model's reply to a prompt.")
     for subparser in (demo, generate):
@@ -124,7 +124,28 @@ def _info(args: argparse.Namespace) -> None:
     print(f"jaxkernels {__version__}, jax {jax.__version__}, Python {sys.version.split()[0]}")
     print(f"devices: {jax.device_count()} x {jax.devices()[0].device_kind}")
     for backend in backends.report():
-        print(f"{backend.name}: {'loaded' if backend.loaded else 'not loaded'} ({backend.detail})")
+        if backend.loaded:
+            print(f"{backend.name}: loaded" + (f" ({backend.detail})" if backend.detail else ""))
+        else:
+            print(f"{backend.name}: not loaded, because {backend.detail}")
+    print(_what_will_run())
+
+
+def _what_will_run() -> str:
+    platform = backends.default_platform()
+    if platform not in backends.BACKENDS:
+        return f"Ops will use plain jax.numpy: there are no kernels for {platform}."
+    if not backends.BACKENDS[platform].loaded:
+        return f"Ops will use plain jax.numpy, and be slower, until the {platform} back end loads."
+    if platform == "cuda" and gpus.is_before_ampere():
+        problem = "This GPU is too old for the cuda kernels, which need sm_80 (Ampere) or later"
+        return f"{problem}. Set JAX_PLATFORMS=cpu to use the cpu kernels."
+    verdict = f"Ops will use the {platform} kernels."
+    driver = gpus.driver_cuda_version()
+    if platform == "cpu" and driver and not os.environ.get("JAX_PLATFORMS"):
+        extra = "cuda13" if driver[0] >= 13 else "cuda12"
+        verdict += f" JAX sees no GPU; for an NVIDIA one, run `pip install 'jax[{extra}]'`."
+    return verdict
 
 
 def _run_demo(args: argparse.Namespace) -> None:

@@ -1,5 +1,6 @@
 """Loads the compiled back ends and registers their handlers with XLA."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -14,10 +15,14 @@ from types import ModuleType
 import jax
 import jaxlib
 
+from jaxkernels._core import gpus
+
 TARGET_PREFIX = "jaxkernels_"
 _INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 _XLA_PLATFORMS = {"cpu": "cpu", "cuda": "CUDA", "rocm": "ROCM"}
 PLATFORMS = tuple(_XLA_PLATFORMS)
+# For each version of CUDA that the kernels can be built with.
+_OLDEST_DRIVERS = {12: "525 or later", 13: "580 or later"}
 # Sizes that kernels fix, from their JK_CONSTANT lines. Every back end has the same, and with none
 # loaded this is empty: read it only in an op's `scratch` and `lower`.
 CONSTANTS: dict[str, int] = {}
@@ -25,7 +30,7 @@ CONSTANTS: dict[str, int] = {}
 
 @dataclass(frozen=True)
 class Backend:
-    """One back end. `detail` is its instruction set, or why it did not load and what to do."""
+    """One back end. `detail` is what it was built for, or why it did not load and what to do."""
 
     name: str
     loaded: bool
@@ -63,19 +68,34 @@ def _jaxlib_ffi_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
 
 
+def _driver_is_too_old(driver: tuple[int, int], runtime: int, build: str) -> str:
+    major, minor = driver
+    problem = f"the NVIDIA driver is too old: it has CUDA {major}.{minor}, and this build needs"
+    remedy = f"update the driver to {_OLDEST_DRIVERS.get(runtime, 'a version for it')}"
+    if major in _OLDEST_DRIVERS:
+        remedy += f", or install the CUDA {major} toolkit and {build}"
+    return f"{problem} CUDA {runtime}; {remedy}"
+
+
 def _load(name: str) -> Backend:
+    wanted = "cpu" if name == "cpu" else f"cpu,{name}"
+    build = f"run `JAXKERNELS_BACKENDS={wanted} pip install .` in a clone"
     try:
-        module, detail = _import_cpu() if name == "cpu" else (_import(f"_{name}"), "loaded")
+        module, detail = _import_cpu() if name == "cpu" else (_import(f"_{name}"), "")
     except ModuleNotFoundError:
-        wanted = "cpu" if name == "cpu" else f"cpu,{name}"
-        remedy = f"install its compiler and run `JAXKERNELS_BACKENDS={wanted} pip install .`"
-        return Backend(name, False, f"not built: {remedy}")
+        return Backend(name, False, f"it was not built; install its compiler and {build}")
     except ImportError as error:
-        return Backend(name, False, f"cannot load ({error}): reinstall jaxkernels on this machine")
+        remedy = "reinstall jaxkernels on this machine"
+        return Backend(name, False, f"its import failed ({error}); {remedy}")
     # Registering a handler that is newer than jaxlib would break JAX's own start-up.
     if module.ffi_version > _jaxlib_ffi_version():
-        problem = f"built for a newer jaxlib than {jaxlib.__version__}"
-        return Backend(name, False, f"{problem}: upgrade jaxlib, or reinstall jaxkernels")
+        problem = f"it was built for a newer jaxlib than {jaxlib.__version__}"
+        return Backend(name, False, f"{problem}; upgrade jaxlib, or reinstall jaxkernels")
+    if runtime := getattr(module, "cuda_major", None):
+        driver = gpus.driver_cuda_version()
+        if driver and driver[0] < runtime:  # Within a major version, any driver will do.
+            return Backend(name, False, _driver_is_too_old(driver, runtime, build))
+        detail = f"CUDA {runtime}" if driver else f"CUDA {runtime}; no NVIDIA driver was found"
     CONSTANTS.update(module.constants)
     for op in module.ops:
         jax.ffi.register_ffi_target(TARGET_PREFIX + op, module.handler, _XLA_PLATFORMS[name])
@@ -89,3 +109,12 @@ BACKENDS = {name: _load(name) for name in PLATFORMS}
 def report() -> list[Backend]:
     """Every back end, loaded or not."""
     return list(BACKENDS.values())
+
+
+def default_platform() -> str:
+    """That of JAX's default device, by its name in `PLATFORMS` if it has one there."""
+    for name in PLATFORMS:
+        with contextlib.suppress(RuntimeError):
+            if jax.devices()[0] in jax.devices(name):
+                return name
+    return jax.default_backend()

@@ -1,5 +1,6 @@
-"""What kind of GPU a program will run on, where that decides which kernel is fastest."""
+"""What kind of GPU and driver a program will run on, where that decides its kernels."""
 
+import ctypes
 import os
 
 import jax
@@ -17,3 +18,19 @@ def _capabilities() -> set[str]:
 def may_be_hopper() -> bool:
     """True also where there is no GPU to ask. Any GPU can run what is chosen for Hopper."""
     return bool(_capabilities() & {"", "9.0"})
+
+
+def is_before_ampere() -> bool:
+    """On CUDA, whether there is a GPU that the kernels cannot run on."""
+    return any(0 < float(capability or 0) < 8 for capability in _capabilities())
+
+
+def driver_cuda_version() -> tuple[int, int] | None:
+    """The newest CUDA that NVIDIA's driver supports, if there is one. This starts no GPU."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    version = ctypes.c_int()
+    failed = driver.cuDriverGetVersion(ctypes.byref(version))
+    return None if failed else divmod(version.value // 10, 100)

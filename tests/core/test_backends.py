@@ -1,5 +1,6 @@
 """Loading back ends, falling back without them, and calling their handlers directly."""
 
+import ctypes
 import dataclasses
 import os
 import re
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -100,15 +102,57 @@ sys.meta_path.insert(0, Finder)
 newer = types.SimpleNamespace(ffi_version=(0, 999), best_instruction_set="baseline")
 sys.modules["jaxkernels._cuda"] = sys.modules["jaxkernels._cpu_baseline"] = newer
 """
-    *_, cpu, cuda, rocm, largest = lines_after_importing(
+    *_, cpu, cuda, rocm, verdict, largest = lines_after_importing(
         setup,
         "import jaxkernels.cli; jaxkernels.cli.main(['info'])",
         "import numpy; print(jaxkernels.argmax(numpy.float32([1, 3, 2])))",
     )
-    assert re.fullmatch(r"cpu: not loaded .*newer jaxlib.*upgrade jaxlib.*", cpu)
-    assert re.fullmatch(r"cuda: not loaded .*newer jaxlib.*upgrade jaxlib.*", cuda)
-    assert re.fullmatch(r"rocm: not loaded .*cannot load .*_rocm\.so.*reinstall.*", rocm)
+    assert re.fullmatch(r"cpu: not loaded, .*newer jaxlib.*upgrade jaxlib.*", cpu)
+    assert re.fullmatch(r"cuda: not loaded, .*newer jaxlib.*upgrade jaxlib.*", cuda)
+    assert re.fullmatch(r"rocm: not loaded, .*import failed .*_rocm\.so.*reinstall.*", rocm)
+    assert verdict.startswith("Ops will use plain jax.numpy")
     assert largest == "1"
+
+
+@pytest.fixture
+def load_cuda_13(monkeypatch, tmp_path):
+    """Loads a CUDA back end with no ops, beside a driver that reports a version, or none."""
+    open_library = ctypes.CDLL
+
+    def load(version):
+        if version:
+            source = f'extern "C" int cuDriverGetVersion(int* v) {{ *v = {version}; return 0; }}'
+            command = ["c++", "-xc++", "-shared", "-fPIC", "-o", tmp_path / "libcuda.so.1", "-"]
+            subprocess.run(command, input=source, text=True, check=True)
+        module = SimpleNamespace(ffi_version=(0, 0), cuda_major=13, constants={}, ops=[])
+        monkeypatch.setattr(ctypes, "CDLL", lambda name: open_library(tmp_path / name))
+        monkeypatch.setattr(backends, "_import", lambda name: module)
+        monkeypatch.setitem(backends.BACKENDS, "cuda", backends._load("cuda"))
+        return backends.BACKENDS["cuda"]
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("version", "detail"),
+    [(None, "CUDA 13; no NVIDIA driver was found"), (13000, "CUDA 13"), (14010, "CUDA 13")],
+)
+def test_cuda_loads_with_no_driver_or_a_new_one(load_cuda_13, version, detail):
+    assert load_cuda_13(version) == backends.Backend("cuda", True, detail)
+
+
+@pytest.mark.parametrize(
+    ("version", "message"),
+    [
+        (12080, r"CUDA 12\.8, and this build needs CUDA 13; .* 580 or later, or .*CUDA 12 toolkit"),
+        (11040, r"CUDA 11\.4, and this build needs CUDA 13; update the driver to 580 or later\)"),
+    ],
+)
+def test_a_driver_that_is_too_old_is_named_with_the_remedy(load_cuda_13, version, message):
+    assert not load_cuda_13(version).loaded
+    lowering._warn_once.cache_clear()
+    with pytest.warns(RuntimeWarning, match=f"the NVIDIA driver is too old: it has {message}"):
+        assert "@jaxkernels_" not in lower_for("cuda")
 
 
 @pytest.mark.parametrize(

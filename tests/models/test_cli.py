@@ -12,6 +12,7 @@ import pytest
 
 import jaxkernels
 from jaxkernels import _demo, cli, models
+from jaxkernels._core import backends, gpus
 from jaxkernels.models._formats import hub
 from tests.models.model_files import DATA, edited_copy, read_folder, tiny, write_gguf
 
@@ -38,7 +39,31 @@ def test_info(capsys):
     assert cli.main(["info"]) == 0
     out = capsys.readouterr().out
     assert re.search(r"^cpu: loaded \((baseline|avx2|avx512|neon)\)", out, re.M)
-    assert re.search(r"^rocm: (loaded|not loaded \(.+\))", out, re.M)
+    assert re.search(r"^rocm: (loaded|not loaded, because .+)$", out, re.M)
+    assert re.search(r"^Ops will use the (cpu|cuda|rocm) kernels\.", out, re.M)
+
+
+@pytest.mark.parametrize(
+    ("platform", "capability", "driver", "ending"),
+    [
+        ("cpu", "", None, "Ops will use the cpu kernels."),
+        ("cpu", "", (12, 8), "run `pip install 'jax[cuda12]'`."),
+        ("cpu", "", (13, 0), "run `pip install 'jax[cuda13]'`."),
+        ("cuda", "12.0", (13, 0), "Ops will use the cuda kernels."),
+        ("cuda", "7.5", (13, 0), "or later. Set JAX_PLATFORMS=cpu to use the cpu kernels."),
+        ("rocm", "gfx942", None, "rocm: loaded\nOps will use the rocm kernels."),
+        ("tpu", "", None, "there are no kernels for tpu."),
+    ],
+)
+def test_info_says_what_will_run(platform, capability, driver, ending, monkeypatch, capsys):
+    for name in ("cuda", "rocm"):
+        monkeypatch.setitem(backends.BACKENDS, name, backends.Backend(name, True, ""))
+    monkeypatch.setattr(backends, "default_platform", lambda: platform)
+    monkeypatch.setattr(gpus, "_capabilities", lambda: {capability})
+    monkeypatch.setattr(gpus, "driver_cuda_version", lambda: driver)
+    monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+    assert cli.main(["info"]) == 0
+    assert capsys.readouterr().out.endswith(f"{ending}\n")
 
 
 def test_a_process_with_no_stdout(monkeypatch):

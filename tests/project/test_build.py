@@ -20,7 +20,6 @@ esac"""
 
 @pytest.fixture(scope="module")
 def configure(tmp_path_factory):
-    pytest.importorskip("nanobind")
     folder = tmp_path_factory.mktemp("build")
 
     def run(version, capability, complaint="", backends=""):
