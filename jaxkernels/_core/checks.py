@@ -1,77 +1,24 @@
-"""Argument checks, and the wrapper that makes a function a public op."""
+"""Argument checks, whose errors say what was wrong and what would be right."""
 
 import contextlib
-import functools
-import inspect
 import math
 import numbers
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NoReturn, ParamSpec, TypeVar
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 
 from jaxkernels._core import integers
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 FLOAT_DTYPES = tuple(map(np.dtype, (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)))
 _LARGEST = float(np.finfo(np.float32).max)
-_PLAIN = frozenset((bool, int, float, str, type(None)))
 
 
 def kind_of(value: Any) -> str:
     """For an error message, where a tracer's class would mean nothing."""
     return "an array" if isinstance(value, jax.Array) else type(value).__name__
-
-
-def _hashable(op: str, name: str, value: Any) -> Any:
-    if type(value) in _PLAIN:
-        return value
-    if isinstance(value, np.ndarray | np.generic | jax.Array) and not isinstance(value, Tracer):
-        value = value.tolist()
-    if isinstance(value, list | tuple):
-        return tuple(_hashable(op, name, item) for item in value)
-    if isinstance(value, Tracer) or not isinstance(value, Hashable):
-        raise TypeError(f"{op}: {name} must be a static Python value, got {value!r}")
-    return value
-
-
-def public(
-    *, traced: Sequence[str] = (), static: Sequence[str] = (), labels: Sequence[str] = ()
-) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Jits an op inline, so that eager calls check and compile once for each signature.
-
-    Keyword-only arguments are static unless in `traced`; the others are traced unless in `static`.
-    `labels` are traced keywords for `Checker.labels`.
-    """
-
-    def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        parameters = inspect.signature(function).parameters
-        keywords = {name for name, p in parameters.items() if p.kind is p.KEYWORD_ONLY}
-        options = keywords.difference(traced, labels).union(static)
-        op = function.__name__.removeprefix("_")  # A public function may have a private half.
-        jitted = jax.jit(function, static_argnames=sorted(options), inline=True)
-
-        prepare: dict[str, Callable[[Any], Any]] = dict.fromkeys(labels, integers.renumber_labels)
-        prepare |= {name: functools.partial(_hashable, op, name) for name in options}
-
-        def prepared(name: str, value: Any) -> Any:
-            return prepare.get(name, integers.saturate_indices)(value)
-
-        @functools.wraps(function)
-        def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-            named = {name: prepared(name, value) for name, value in kwargs.items()}
-            if "implementation" in named:
-                Checker(op).implementation(named["implementation"])
-            return jitted(*map(prepared, parameters, args), *args[len(parameters) :], **named)
-
-        return wrapper
-
-    return decorate
 
 
 class Checker:
@@ -113,6 +60,13 @@ class Checker:
         self.that(array.ndim >= min_rank, name, f"have at least {min_rank} axes", array.shape)
         return array
 
+    def reals(self, name: str, value: Any, dtype: Any, shape: Sequence[int]) -> jax.Array:
+        """Floats or integers, as `dtype` and broadcast to `shape`: an option for each token."""
+        array = self.array(name, value)
+        if not jnp.isdtype(array.dtype, ("real floating", "integral")):
+            self.fail(name, "be real", array.dtype, TypeError)
+        return self.broadcast(name, array.astype(dtype), shape)
+
     def dtype(self, name: str, value: Any) -> np.dtype:
         if value is not None:  # which NumPy takes for float64
             with contextlib.suppress(TypeError):
@@ -151,12 +105,18 @@ class Checker:
             self.fail(name, "be integers", array.dtype, TypeError)
         return integers.saturated(array)
 
-    def labels(self, name: str, value: Any) -> jax.Array:
-        """Integers or booleans as int32, equal along the last axis exactly where they were."""
+    def labels(self, name: str, value: Any, shape: Sequence[int]) -> jax.Array | None:
+        """Optional segment ids, of any integer type or boolean, as int32 of this shape.
+
+        The numbers may change, but two in a row of the last axis are equal only if they were.
+        """
+        if value is None:
+            return None
         array = self.array(name, integers.renumber_labels(value))
         if not jnp.isdtype(array.dtype, ("integral", "bool")):
             self.fail(name, "be integers or booleans", array.dtype, TypeError)
-        return integers.ranks(array) if array.dtype.itemsize == 8 else array.astype(jnp.int32)
+        array = integers.ranks(array) if array.dtype.itemsize == 8 else array.astype(jnp.int32)
+        return self.broadcast(name, array, shape)
 
     def broadcast(self, name: str, array: jax.Array, shape: Sequence[int]) -> jax.Array:
         fits = array.ndim <= len(shape) and all(
@@ -170,6 +130,10 @@ class Checker:
             self.fail(name, "be a Python number", repr(value), TypeError)
         self.that(math.fabs(value) <= _LARGEST, name, "be finite in float32", value)
         self.that(float(value) >= minimum, name, f"be at least {minimum}", value)
+        return float(value)
+
+    def positive(self, name: str, value: Any) -> float:
+        self.that(self.number(name, value) > 0, name, "be positive", value)
         return float(value)
 
     def integer(self, name: str, value: Any, *, minimum: int = 1) -> int:

@@ -1,7 +1,7 @@
 """The option `exact`, under which a token's result does not depend on the other tokens."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -26,7 +26,7 @@ def checked_exact(
     return {"exact": True, "implementation": "native"}
 
 
-def refuse(check: Checker, what: str) -> None:
+def refuse(check: Checker, what: str) -> NoReturn:
     raise ValueError(f"{check.op}: exact=True does not cover {what}")
 
 

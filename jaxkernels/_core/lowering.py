@@ -25,9 +25,15 @@ def _attribute(value: Any) -> Any:
     return {bool: np.bool_, int: np.int64, float: np.float32, str: str}[type(value)](value)
 
 
-def _call(
-    op: str, operands: Mapping[str, Any], results: Mapping[str, Any], options: Mapping[str, Any]
+def call_handler(
+    op: str, operands: Mapping[str, Any], results: Mapping[str, Any], **options: Any
 ) -> dict[str, Any]:
+    """Calls the native handler named `op`. An op's `lower` uses this for a kernel that has no
+    primitive of its own.
+
+    `results` has each result's shape and type, and its arrays come back under the same names. Any
+    operand, result or option that is None is left out.
+    """
     ins, outs, given = (
         {name: value for name, value in named.items() if value is not None}
         for named in (operands, results, options)
@@ -42,23 +48,13 @@ def _call(
     return dict(zip(outs, kernel(*ins.values(), **attributes, **names), strict=True))
 
 
-def call_handler(
-    op: str, operands: Mapping[str, Any], results: Mapping[str, Any], **options: Any
-) -> dict[str, Any]:
-    """For an op's `lower`: runs a kernel that has no primitive of its own.
-
-    `results` has shapes, and gets arrays. Whatever is None is left out.
-    """
-    return _call(op, operands, results, options)
-
-
 def call_kernel(call: Invocation, backend: str, *arrays: Any) -> list[Any]:
     op, results = call.op, call.results(arrays)
     if all(0 in result.shape for result in results.values()):
         return [jnp.zeros(result.shape, result.dtype) for result in results.values()]
     scratch = op.scratch(backend, **call.arguments(arrays)) if op.scratch else {}
     named = dict(zip(call.operands, arrays, strict=True))
-    outputs = _call(op.name, named, {**results, **scratch}, dict(call.options))
+    outputs = call_handler(op.name, named, {**results, **scratch}, **dict(call.options))
     return [outputs[name] for name in results]
 
 

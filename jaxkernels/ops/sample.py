@@ -56,10 +56,7 @@ def _random_bits(check: Checker, key: Any, tokens: tuple[int, ...]) -> jax.Array
 def _for_each_row(check: Checker, name: str, value: Any, tokens: tuple[int, ...]) -> jax.Array:
     if name == "top_k":
         return check.broadcast(name, check.indices(name, value), tokens)
-    array = check.array(name, value)
-    if not jnp.isdtype(array.dtype, ("real floating", "integral")):
-        check.fail(name, "be real", array.dtype, TypeError)
-    return check.broadcast(name, jax.lax.stop_gradient(array.astype(jnp.float32)), tokens)
+    return jax.lax.stop_gradient(check.reals(name, value, jnp.float32, tokens))
 
 
 def checked_option(check: Checker, name: str, value: Any) -> float:

@@ -20,7 +20,14 @@ from tests.core.test_transformations import (
     loss,
     over,
 )
-from tests.support import assert_rows_close, assert_same_bits, f64, normal, strict_promotion
+from tests.support import (
+    assert_rows_close,
+    assert_same_bits,
+    both_implementations,
+    f64,
+    normal,
+    strict_promotion,
+)
 
 BY_NAME = {case.name: case for case in CASES}
 # The arguments that are segment ids, which may be booleans, and are no indices.
@@ -52,7 +59,7 @@ def test_x64_changes_nothing_for_float32_and_takes_any_index_type(case, rng):
 
 
 @over(CASES)
-@pytest.mark.parametrize("implementation", ["native", "reference"])
+@both_implementations
 def test_strict_promotion_changes_nothing(case, implementation, rng):
     pairs = zip(case.arguments(rng, TOKENS), case.token_axes, strict=True)
     args = [x if axis is None else converted(x, "float32", "bfloat16") for x, axis in pairs]

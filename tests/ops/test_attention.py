@@ -12,6 +12,7 @@ from tests.support import (
     TOLERANCE,
     assert_rows_close,
     assert_same_bits,
+    both_implementations,
     collectives,
     compile_for,
     every_dtype,
@@ -20,8 +21,6 @@ from tests.support import (
     normal,
 )
 from tests.support.dense_attention import Problem, only_on_a_gpu, oracle
-
-both_implementations = pytest.mark.parametrize("implementation", ["native", "reference"])
 
 
 def draw(rng, dtype, queries, keys, heads=(4, 2), dim=64, batch=2):

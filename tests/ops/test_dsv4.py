@@ -4,11 +4,18 @@ import numpy as np
 import pytest
 
 import jaxkernels as jk
-from tests.support import assert_rows_close, assert_same_bits, every_dtype, f64, normal, oracle
+from tests.support import (
+    assert_rows_close,
+    assert_same_bits,
+    both_implementations,
+    every_dtype,
+    f64,
+    normal,
+    oracle,
+)
 
 TAIL = {"interleaved": True, "rotary_last": True}
 FP8 = jnp.float8_e4m3fn
-both = pytest.mark.parametrize("implementation", ["native", "reference"])
 
 
 def complex_table(rng, size):
@@ -46,7 +53,7 @@ def places(slot, page_size):
     return page, slice(row, row + 448), slice(row + 448, row + 576), slice(scales, scales + 7)
 
 
-@both
+@both_implementations
 @every_dtype
 @pytest.mark.parametrize("page_size", [1, 5])
 def test_store_and_read(page_size, dtype, implementation, rng):
@@ -81,7 +88,7 @@ def test_store_and_read(page_size, dtype, implementation, rng):
     np.testing.assert_array_equal(cache[untouched], before[untouched])
 
 
-@both
+@both_implementations
 def test_scales_at_the_edge_and_nan(implementation):
     weight = np.repeat(np.float32([448, 449, 0, 1, 1, 1, 1, 1]), 64)
     weight[200] = np.nan
@@ -100,7 +107,7 @@ def test_scales_at_the_edge_and_nan(implementation):
     np.testing.assert_array_equal(np.flatnonzero(np.isnan(rows[1])), [200, *range(448, 512)])
 
 
-@both
+@both_implementations
 def test_reading_every_fp8_code(implementation):
     cache = np.zeros((1, 1152), np.uint8)
     cache[0, :256], cache[0, 576:583] = np.arange(256), 127
@@ -108,7 +115,7 @@ def test_reading_every_fp8_code(implementation):
     np.testing.assert_array_equal(rows[:256], f64(cache[0, :256].view(FP8)))
 
 
-@both
+@both_implementations
 @every_dtype
 @pytest.mark.parametrize("size", [64, 128, 22])
 def test_indexer_q(size, dtype, implementation, rng):

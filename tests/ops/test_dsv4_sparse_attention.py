@@ -5,10 +5,8 @@ import pytest
 
 import jaxkernels as jk
 from examples import dsv4_decode
-from tests.support import every_dtype, f64, normal
+from tests.support import both_implementations, every_dtype, f64, normal
 from tests.support.attention_oracle import assert_attention_close, attend, random_dsv4_cache
-
-both = pytest.mark.parametrize("implementation", ["native", "reference"])
 
 
 def oracle(q, lists, **options):
@@ -30,7 +28,7 @@ def draw_slots(rng, rows, shape):
     return np.where(rng.random(shape) < 0.2, -1, rng.integers(1, len(rows), shape, np.int32))
 
 
-@both
+@both_implementations
 @every_dtype
 @pytest.mark.parametrize(("tokens", "heads"), [((), 3), ((2, 2), 64), ((3,), 70)])
 def test_two_caches_match_float64(implementation, dtype, tokens, heads, rng):
@@ -61,7 +59,7 @@ def test_enough_tokens_to_fill_a_gpu(dtype, heads, rng):
     assert_attention_close(result, oracle(q, [(rows, slots)]))
 
 
-@both
+@both_implementations
 def test_absent_bad_and_nan_slots_affect_only_their_own_tokens(implementation, rng):
     cache, rows = random_dsv4_cache(rng, 2, 16)
     q, slots = normal(rng, (6, 4, 512), "bfloat16"), draw_slots(rng, rows, (6, 40))
@@ -75,7 +73,7 @@ def test_absent_bad_and_nan_slots_affect_only_their_own_tokens(implementation, r
     assert_attention_close(result, (out, lse))
 
 
-@both
+@both_implementations
 def test_no_slots_at_all(implementation, rng):
     q, slots = normal(rng, (2, 4, 512)), np.zeros((2, 0), np.int32)
     out, lse = jk.dsv4.sparse_attention(

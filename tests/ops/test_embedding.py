@@ -6,7 +6,15 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxkernels as jk
-from tests.support import assert_rows_close, assert_same_bits, compile_for, every_dtype, f64, normal
+from tests.support import (
+    assert_rows_close,
+    assert_same_bits,
+    both_implementations,
+    compile_for,
+    every_dtype,
+    f64,
+    normal,
+)
 from tests.support.quantized import every_qtype, random_weight
 
 IDS = np.array([[3, 0, -1, 5], [6, 3, 2**31 - 1, -(2**31)]], np.int32)
@@ -26,7 +34,7 @@ def test_quantised_rows(qtype, rng):
 
 
 @every_dtype
-@pytest.mark.parametrize("implementation", ["native", "reference"])
+@both_implementations
 def test_types(dtype, implementation, rng):
     dense = normal(rng, (6, 7), dtype)
     actual = jk.embedding(dense, IDS, implementation=implementation)
@@ -39,7 +47,7 @@ def test_types(dtype, implementation, rng):
     np.testing.assert_array_equal(f64(actual), f64(rows_or_nan(values, IDS).astype(actual.dtype)))
 
 
-@pytest.mark.parametrize("implementation", ["native", "reference"])
+@both_implementations
 def test_a_scale_multiplies_rows_and_their_gradient(implementation, rng):
     weight, values = random_weight(rng, "Q4_1", (6, 96))
 

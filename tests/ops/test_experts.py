@@ -14,6 +14,7 @@ from tests.support import (
     SEEDS,
     TOLERANCE,
     assert_same_bits,
+    both_implementations,
     collectives,
     compile_for,
     every_dtype,
@@ -298,7 +299,7 @@ def test_ragged_dot_and_its_gradients(dtype, sizes, inputs, outputs, rng):
     assert_close(wide, expected[0], TOLERANCE["float32"])
 
 
-@pytest.mark.parametrize("implementation", ["native", "reference"])
+@both_implementations
 def test_ragged_dot_equals_jax_s_and_bad_sizes_give_nan(implementation, rng):
     lhs, rhs, y_grad = normal(rng, (9, 8)), normal(rng, (3, 8, 8)), normal(rng, (9, 8))
     run = jax.jit(functools.partial(ragged_results, implementation=implementation))

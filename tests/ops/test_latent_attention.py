@@ -11,6 +11,7 @@ from tests.support import (
     TOLERANCE,
     assert_rows_close,
     assert_same_bits,
+    both_implementations,
     every_dtype,
     f64,
     normal,
@@ -65,7 +66,7 @@ def test_a_few_queries_on_a_long_context(rng):
     check_latent(rng, "bfloat16", 8, (72, 64), [2500], [5], page_size=64)
 
 
-@pytest.mark.parametrize("implementation", ["native", "reference"])
+@both_implementations
 @pytest.mark.parametrize("seed", SEEDS)
 def test_mixed_batches(seed, implementation):
     rng = np.random.default_rng(seed)

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import jaxkernels as jk
-from tests.support import assert_rows_close, f64, normal, oracle
+from tests.support import assert_rows_close, both_implementations, f64, normal, oracle
 from tests.support.quantized import random_fp8
 
 from_fp8 = jk.QuantizedTensor.from_fp8
 
 
-@pytest.mark.parametrize("implementation", ["native", "reference"])
+@both_implementations
 def test_every_code_has_its_value(implementation):
     codes = np.arange(256, dtype=np.uint8).reshape(2, 128).view(jnp.float8_e4m3fn)
     values = jk.dequantize(from_fp8(codes, 0.75, None), implementation=implementation)

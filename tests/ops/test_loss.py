@@ -13,7 +13,15 @@ from jax.sharding import PartitionSpec as P
 
 import jaxkernels as jk
 from jaxkernels.ops.linear import chunked_logits
-from tests.support import TOLERANCE, assert_same_bits, compile_for, every_dtype, f64, normal
+from tests.support import (
+    TOLERANCE,
+    assert_same_bits,
+    both_implementations,
+    compile_for,
+    every_dtype,
+    f64,
+    normal,
+)
 from tests.support.fusion import pretend_built
 from tests.support.quantized import random_fp8, random_weight
 
@@ -163,7 +171,7 @@ def test_the_last_target_of_an_odd_vocabulary_and_large_logits(rng):
     assert np.isfinite(jax.grad(jk.linear_cross_entropy)(x, weight, targets)).all()
 
 
-@pytest.mark.parametrize("implementation", ["native", "reference"])
+@both_implementations
 def test_ignored_tokens_count_for_nothing_whatever_they_hold(implementation, rng):
     x, weight, _ = draw(rng, 4, 9, 8)
     x[1] = np.nan

@@ -3,13 +3,12 @@ import numpy as np
 import pytest
 
 import jaxkernels as jk
-from tests.support import every_dtype, normal
+from tests.support import both_implementations, every_dtype, normal
 from tests.support.quantized import gguf_values
 
 gguf = pytest.importorskip("gguf")
 
 both_qtypes = pytest.mark.parametrize("qtype", ["Q8_0", "Q4_0"])
-both_implementations = pytest.mark.parametrize("implementation", ["native", "reference"])
 
 
 @both_qtypes

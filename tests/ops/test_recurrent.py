@@ -14,6 +14,7 @@ from tests.support import (
     TOLERANCE,
     assert_rows_close,
     assert_same_bits,
+    both_implementations,
     compile_for,
     every_dtype,
     f64,
@@ -21,8 +22,6 @@ from tests.support import (
     normal,
 )
 from tests.support import recurrent_oracle as oracle
-
-both = pytest.mark.parametrize("implementation", ["native", "reference"])
 
 
 def assert_near(actual, expected, dtype, slack, least=0.0):
@@ -83,7 +82,7 @@ def test_the_delta_rule_and_its_gradients(tokens, dtype, rng):
     check_delta_rule(rng, inputs, ids=segment_ids(rng, tokens) if tokens == 200 else None)
 
 
-@both
+@both_implementations
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_delta_rule_at_any_size(seed, implementation):
     rng = np.random.default_rng(seed)
@@ -113,7 +112,7 @@ def test_one_key_that_is_overwritten_200_times(dtype, rng):
     check_delta_rule(rng, (q, k, v, g * 0, beta * 0 + 1), ids=ids, slack=5)
 
 
-@both
+@both_implementations
 @every_dtype
 @pytest.mark.parametrize(("channels", "taps", "has_silu"), [(264, 4, True), (37, 7, False)])
 def test_the_convolution_and_its_gradients(channels, taps, has_silu, dtype, implementation, rng):
@@ -144,7 +143,7 @@ def both_steps(x, weight, inputs, pools, *batch, **options):
     return (y, out), (taps, states)
 
 
-@both
+@both_implementations
 @pytest.mark.parametrize("seed", SEEDS)
 def test_however_sequences_are_cut_into_calls(seed, implementation):
     """In slots that hold NaN, with decode steps, idle sequences and padding among the chunks."""
@@ -187,7 +186,7 @@ def test_however_sequences_are_cut_into_calls(seed, implementation):
     assert all(np.isnan(f64(pool)[[1, 4]]).all() for pool in pools)
 
 
-@both
+@both_implementations
 @pytest.mark.parametrize(
     ("slots", "lengths", "starts", "spoilt"),
     [

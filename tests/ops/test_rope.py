@@ -13,6 +13,7 @@ import jaxkernels as jk
 from tests.support import (
     assert_rows_close,
     assert_same_bits,
+    both_implementations,
     compile_for,
     every_dtype,
     f64,
@@ -137,7 +138,7 @@ def test_apply_rotary_with_unequal_halves(head_dim, size, dtype, rng):
         assert_rows_close(x_grad, f64(y_grad) @ matrices.mT, dtype)
 
 
-@pytest.mark.parametrize("implementation", ["native", "reference"])
+@both_implementations
 @pytest.mark.parametrize("setup", [SETUPS[i] for i in (0, 2, 4, 6)], ids=str)
 def test_a_bad_position_gives_nan_only_in_what_it_turns(setup, implementation, rng):
     q, k, positions, table = setup.draw(rng, "float32")

@@ -4,9 +4,7 @@ import pytest
 import scipy.special
 
 import jaxkernels as jk
-from tests.support import assert_rows_close, every_dtype, f64, normal
-
-both = pytest.mark.parametrize("implementation", ["native", "reference"])
+from tests.support import assert_rows_close, both_implementations, every_dtype, f64, normal
 
 
 def oracle(logits, top_k, score="softmax", renormalize=True, choice_bias=0, scale=1.0, **groups):
@@ -44,7 +42,7 @@ def test_weights_ids_and_gradient(dtype, experts, top_k, options, rng):
     assert_rows_close(pull_back(weights_grad)[0], gradient, dtype, slack=3)
 
 
-@both
+@both_implementations
 def test_ties_nan_and_scores_that_underflow(implementation):
     logits = np.zeros((4, 40), np.float32)
     logits[1], logits[2, 7], logits[3] = np.nan, np.nan, -200
@@ -55,7 +53,7 @@ def test_ties_nan_and_scores_that_underflow(implementation):
         np.testing.assert_array_equal(np.isnan(weights).all(1), [False, True, True, False])
 
 
-@both
+@both_implementations
 def test_negative_scores_never_open_an_unchosen_group(implementation, rng):
     logits, bias = normal(rng, (20, 32)), normal(rng, 32) - 9
     options = dict(score="sigmoid", choice_bias=bias, num_groups=8, top_groups=2)

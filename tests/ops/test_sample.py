@@ -6,10 +6,9 @@ import scipy.stats
 
 import jaxkernels as jk
 from tests import emulator
-from tests.support import compile_for, every_dtype, f64, kernels, normal
+from tests.support import both_implementations, compile_for, every_dtype, f64, kernels, normal
 
 KEY = jax.random.key(0)
-each_implementation = pytest.mark.parametrize("implementation", ["native", "reference"])
 OPTIONS = [
     {},
     {"temperature": 0.6},
@@ -39,7 +38,7 @@ def assert_follows(counts, p):
     assert scipy.stats.chisquare(counts[p > 0], p[p > 0] * counts.sum()).pvalue > 1e-4
 
 
-@each_implementation
+@both_implementations
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_frequencies_follow_the_distribution(options, implementation, rng):
     draws = 500 if emulator.LANES else 50_000
@@ -117,7 +116,7 @@ def test_awkward_rows(kind, width, rng):
     assert_inverts_the_distribution(logits.astype(np.float32), **mixed_options(rng, 16, width))
 
 
-@each_implementation
+@both_implementations
 @pytest.mark.parametrize("width", [12, 9000])
 def test_greedy_rows_give_argmax(width, implementation, rng):
     logits = normal(rng, (40, width))
@@ -132,7 +131,7 @@ def test_greedy_rows_give_argmax(width, implementation, rng):
     np.testing.assert_array_equal(ids, [0, 0, 9, 6])
 
 
-@each_implementation
+@both_implementations
 @pytest.mark.parametrize(
     ("name", "given", "meant"),
     [

@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 
 import jaxkernels as jk
-from tests.support import assert_rows_close, compile_for, every_dtype, f64, kernels, normal
+from tests.support import (
+    assert_rows_close,
+    both_implementations,
+    compile_for,
+    every_dtype,
+    f64,
+    kernels,
+    normal,
+)
 
 
 def seen(x, causal):
@@ -60,7 +68,7 @@ def test_both_passes_match_float64(shape, scale, causal, dtype, rng):
     assert not np.any(f64(y)[hidden]) and not np.any(f64(x_grad)[hidden])
 
 
-@pytest.mark.parametrize("implementation", ["native", "reference"])
+@both_implementations
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("width", [8, 20000])
 def test_special_values_stay_in_their_rows(width, causal, implementation, rng):

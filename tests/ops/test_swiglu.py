@@ -6,7 +6,16 @@ import pytest
 from jax.test_util import check_grads
 
 import jaxkernels as jk
-from tests.support import assert_rows_close, compile_for, every_dtype, f64, kernels, normal, oracle
+from tests.support import (
+    assert_rows_close,
+    both_implementations,
+    compile_for,
+    every_dtype,
+    f64,
+    kernels,
+    normal,
+    oracle,
+)
 
 GPT_OSS = {"limit": 1.5, "alpha": 1.702, "up_offset": 1.0}
 every_activation = pytest.mark.parametrize("activation", ["swiglu", "geglu", jk.SwiGLU(**GPT_OSS)])
@@ -62,7 +71,7 @@ def test_which_half_is_the_gate(gate, value):
 
 
 @every_activation
-@pytest.mark.parametrize("implementation", ["native", "reference"])
+@both_implementations
 def test_extreme_values_and_those_at_the_limit(activation, implementation):
     gates = np.float32([-1e37, -1e30, -200, -88, -87, 1.5, 1.5, 87, 200, 1e30, np.nan, 1, np.inf])
     ups = np.float32([1, 1, 1, 1, 1, 1.5, -1.5, 1, 1, 1, 1, np.nan, 1])

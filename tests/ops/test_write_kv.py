@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 
 import jaxkernels as jk
-from tests.support import assert_rows_close, assert_same_bits, every_dtype, f64, normal, oracle
+from tests.support import (
+    assert_rows_close,
+    assert_same_bits,
+    both_implementations,
+    every_dtype,
+    f64,
+    normal,
+    oracle,
+)
 
 LAYOUTS = ["heads_first", "tokens_first", "split"]
 FP8 = ["float8_e4m3fn", "float8_e4m3fnuz"]
@@ -35,7 +43,7 @@ def stored(values, dtype, scale):
     return scaled.clip(-largest, largest).astype(jnp.dtype(dtype))
 
 
-@pytest.mark.parametrize("implementation", ["native", "reference"])
+@both_implementations
 @pytest.mark.parametrize(
     ("layout", "head_dim"), [*((layout, 48) for layout in LAYOUTS), ("tokens_first", 13)]
 )

@@ -13,6 +13,7 @@ import pytest
 # The relative L2 error against float64 that each output row may have.
 TOLERANCE = {"float32": 2e-5, "float16": 8e-4, "bfloat16": 6e-3}
 every_dtype = pytest.mark.parametrize("dtype", list(TOLERANCE))
+both_implementations = pytest.mark.parametrize("implementation", ["native", "reference"])
 # Tests of random shapes draw from these. A new shape costs a compilation, so a run takes few, and
 # the Makefile gives each kind of run its own.
 _FIRST_SEED = int(os.environ.get("JAXKERNELS_FIRST_SEED", 0))

@@ -32,6 +32,12 @@ def _spec_of(array: Any) -> PartitionSpec:
     return _type_of(array).sharding.spec
 
 
+def may_be_split(array: jax.Array, axis: int) -> bool:
+    """Whether devices split this axis, or a mesh with Auto axes leaves XLA free to."""
+    mesh, is_split = mesh_of([array]), _spec_of(array).partitions[axis] is not None
+    return is_split or any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
 def _splits(call: Invocation, arrays: Sequence[Any]) -> Splits:
     specs = list(map(_spec_of, arrays))
     if all(entry is None for spec in specs for entry in spec.partitions):

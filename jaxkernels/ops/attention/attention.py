@@ -223,11 +223,10 @@ def attention(
         shared.check_exact_heads(check, max(q.shape[-1], v.shape[-1]))
         if mask is not None or not causal:
             refuse(check, "a mask or causal=False; segment_ids and window are covered")
-    ids = None
     if segment_ids is not None:
         lengths = q.shape[-3], k.shape[-3]
         check.that(len(set(lengths)) == 1, "segment_ids", "come with Tq = Tk", lengths)
-        ids = check.broadcast("segment_ids", check.labels("segment_ids", segment_ids), q.shape[:-2])
+    ids = check.labels("segment_ids", segment_ids, q.shape[:-2])
     out, lse = ATTENTION(
         q=q,
         k=k,

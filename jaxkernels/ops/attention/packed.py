@@ -1,8 +1,9 @@
 """Exact dense attention's forward pass, which runs on the kernels of `paged_attention`.
 
-Their tiles lie at fixed places in a sequence, and the dense kernels' at fixed places in a row. Each
-token's key is a page, and a segment's tokens in order are its table. Each unbroken run of a segment
-is then a chunk of prefill.
+The dense kernels cut a row into tiles, so their sums depend on where a sequence lies in its row.
+The paged kernels cut each sequence from its own start. To use them, each token's key counts as a
+page of one token, a segment's tokens as its block table, and each unbroken run of a segment as a
+chunk of prefill.
 """
 
 import math

@@ -192,9 +192,8 @@ def paged_attention(
             shared.check_exact_heads(check, cache.head_dim)
             if cache.dtype in FP8_DTYPES:
                 refuse(check, "FP8 caches")
-        stored["shares_pages"] = (
-            query_starts is None and pieces.can_share(q.shape[1], cache)
-        ) or None
+        shares_pages = query_starts is None and pieces.can_share(q.shape[1], cache)
+        stored["shares_pages"] = shares_pages or None  # Kernels never see an option that is None.
 
     tables = check.indices("block_tables", block_tables)
     check.that(tables.ndim == 2, "block_tables", "be [sequences, max_pages]", tables.shape)

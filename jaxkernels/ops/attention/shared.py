@@ -20,9 +20,7 @@ def score_scale(check: Checker, scale: float | None, head_dim: int) -> float:
 def score_options(
     check: Checker, head_dim: int, scale: float | None, window: int | None, softcap: float | None
 ) -> dict[str, Any]:
-    if softcap is not None:
-        softcap = check.number("softcap", softcap)
-        check.that(softcap > 0, "softcap", "be positive or None", softcap)
+    softcap = None if softcap is None else check.positive("softcap", softcap)
     if window is not None:
         window = min(check.integer("window", window), _LONGEST_WINDOW)
     return {"scale": score_scale(check, scale, head_dim), "window": window, "softcap": softcap}

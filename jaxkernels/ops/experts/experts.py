@@ -8,11 +8,11 @@ from jax.typing import ArrayLike
 
 from jaxkernels._core import Checker, Implementation, public
 from jaxkernels._core.exactness import checked_exact, refuse, refuse_split
-from jaxkernels._core.invocation import usual_promotion
+from jaxkernels._core.sharding.explicit import may_be_split
 from jaxkernels.arrays.block_formats import Planes
 from jaxkernels.arrays.quantized_tensor import QuantizedTensor, planes_of
 from jaxkernels.ops.experts.layer import EXPERTS
-from jaxkernels.ops.linear.weights import Weight, int8, may_be_split
+from jaxkernels.ops.linear.weights import Weight, int8
 from jaxkernels.ops.swiglu import Activation, coefficients
 from jaxkernels.reference.precision import wide_dtype
 
@@ -37,7 +37,6 @@ def _stack(
 
 
 @public(traced=("gate_up_bias", "down_bias", "residual"))
-@usual_promotion()
 def experts(
     x: ArrayLike,
     gate_up: Weight,

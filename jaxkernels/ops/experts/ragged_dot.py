@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, like, public
-from jaxkernels._core.invocation import usual_promotion
+from jaxkernels._core.sharding.explicit import may_be_split
 from jaxkernels.arrays.block_formats import Planes
 from jaxkernels.ops.experts.grouped import Groups
-from jaxkernels.ops.linear.weights import may_be_split
 from jaxkernels.reference.experts import experts as reference
 from jaxkernels.reference.precision import gradients, wide_dtype
 
@@ -21,13 +20,12 @@ def _shapes(lhs: Shaped, rhs: Shaped, dtype: str, **_: Any) -> Any:
 
 
 def _groups(backend: str, lhs: Shaped, group_sizes: jax.Array) -> Groups:
-    count, (starts, fill) = (
-        group_sizes.shape[-1],
-        reference.group_starts(group_sizes, lhs.shape[-2]),
-    )
+    """With batch axes a group's rows are not consecutive, so they are sorted."""
+    count, rows = group_sizes.shape[-1], lhs.shape[-2]
+    starts, fill = reference.group_starts(group_sizes, rows)
     if group_sizes.ndim == 1:
-        return Groups(backend, count, lhs.shape[:1], starts, fill=fill)
-    groups = Groups.sorted(backend, count, reference.group_ids(starts, lhs.shape[-2]))
+        return Groups(backend, count, (rows,), starts, fill=fill)
+    groups = Groups.sorted(backend, count, reference.group_ids(starts, rows))
     return groups._replace(fill=jnp.zeros(1, jnp.float32))
 
 
@@ -41,7 +39,8 @@ def _lower(backend: str, lhs: jax.Array, rhs: jax.Array, group_sizes: jax.Array,
     y = _groups(backend, lhs, group_sizes).product(lhs, _stack(rhs), dtype, transposed=True)["y"]
     if group_sizes.ndim == 1:
         return y
-    return y + reference.group_starts(group_sizes, lhs.shape[-2])[1][..., None].astype(dtype)
+    _, nan_if_bad = reference.group_starts(group_sizes, lhs.shape[-2])  # for each of the batch
+    return y + nan_if_bad[..., None].astype(dtype)
 
 
 def _gradients(
@@ -92,7 +91,6 @@ _RAGGED_DOT = Op(
 
 
 @public()
-@usual_promotion()
 def ragged_dot(
     lhs: ArrayLike,
     rhs: ArrayLike,

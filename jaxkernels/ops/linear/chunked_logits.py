@@ -2,6 +2,7 @@
 
 The vocabulary is cut into equal parts, each with a softmax of its own, so that devices can split
 it. Targets and results have a last axis with an entry for each part; temperatures have one entry.
+Throughout, a `backend` of None means the reference.
 """
 
 import math
@@ -31,18 +32,14 @@ _FLOAT16_SCALE = 2.0**9  # for the largest cotangent, which leaves room for z_lo
 Arrays = dict[str, Any]
 
 
-def _wide_dtype(x: Shaped) -> Any:
-    return wide_dtype(x.dtype)
-
-
 def _shapes(x: Shaped, targets: Shaped, **_: Any) -> dict[str, Any]:
-    return dict.fromkeys(RESULTS, like(targets, dtype=_wide_dtype(x)))
+    return dict.fromkeys(RESULTS, like(targets, dtype=wide_dtype(x.dtype)))
 
 
 def _backward_shapes(wrt: tuple[str, ...], ahead: bool = False, **arguments: Any) -> Any:
     """Gradients that are formed ahead of their cotangent keep the range of float32."""
     x = arguments["x"]
-    dtypes = {"x": product.product_dtype(x), "weight": _wide_dtype(x)} if ahead else {}
+    dtypes = {"x": product.product_dtype(x), "weight": wide_dtype(x.dtype)} if ahead else {}
     gradients = {f"{name}_grad": like(arguments[name], dtype=dtypes.get(name)) for name in wrt}
     return gradients | (_shapes(**arguments) if ahead else {})
 
@@ -76,7 +73,8 @@ def _in_chunks(
         return jax.tree.map(lambda array: lax.dynamic_slice_in_dim(array, start, size), flat)
 
     def body(done: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-        # The last chunk overlaps the one before it. So it goes first, with no cotangents there.
+        # The last chunk overlaps the one before it. Its cotangents are zeroed there, so that no
+        # token counts twice, and it goes first, so that its results there are overwritten.
         first = (chunks - 1 - done) * size
         start = jnp.minimum(first, count - size)
         chunk, is_own = chunk_at(start), (start + jnp.arange(size) >= first)[:, None]
@@ -100,17 +98,19 @@ def _without_ignored(x: jax.Array, targets: jax.Array, skips_ignored: bool) -> j
 
 
 def _logits(backend: str | None, x: jax.Array, targets: jax.Array, weight: Arrays) -> jax.Array:
-    """By part."""
+    """`[..., parts, V / parts]`."""
     multiply = product.plain_reference if backend is None else partial(product.lower, backend)
-    z = multiply(x=x, bias=None, width=x.shape[-1], dtype=_wide_dtype(x).name, **weight)
+    z = multiply(x=x, bias=None, width=x.shape[-1], dtype=wide_dtype(x.dtype).name, **weight)
     return z.reshape(*targets.shape, z.shape[-1] // targets.shape[-1])
 
 
 def _by_part(chunk: Arrays) -> Arrays:
+    """Gives every part of the vocabulary its token's temperature."""
     return jax.tree.map(lambda array: jnp.broadcast_to(array, chunk["targets"].shape), chunk)
 
 
 def _as_multiplied(backend: str | None, x: jax.Array, weight: Arrays) -> Arrays:
+    """A GPU narrows a float32 weight once, here, and not once for each chunk."""
     if backend in (None, "cpu") or weight["qtype"]:
         return weight
     return weight | {"weight": product.narrowed(weight["weight"], x)}
@@ -127,7 +127,6 @@ def _forward(
 ) -> tuple[jax.Array, ...]:
     measure = reference.logprobs if backend is None else partial(LOGPROBS.call_kernel, backend)
     weight = _as_multiplied(backend, x, weight)
-
     is_fused = fused_logits.suits(backend, x, targets, weight)
 
     def step(_: None, x: jax.Array, **chunk: Any) -> Any:
@@ -160,13 +159,12 @@ def _backward(
     exact: bool | None = None,
     **weight: Any,
 ) -> tuple[jax.Array | None, ...]:
-    """With `ahead` it gives the forward results too, so nothing is multiplied twice.
-
-    `exact` promises nothing about gradients.
+    """With `ahead` this runs in place of the forward pass and gives its results too, so that the
+    logits are formed only once. `exact` is dropped, since it promises nothing about gradients.
     """
     shapes = _backward_shapes(wrt, ahead, **weight)
     tokens = {name: weight.pop(name) for name in ("x", "targets", "temperature", *COTANGENTS)}
-    dtype, wide = tokens["x"].dtype, _wide_dtype(tokens["x"])
+    dtype, wide = tokens["x"].dtype, wide_dtype(tokens["x"].dtype)
     weight = _as_multiplied(backend, tokens["x"], weight)
     if backend in (None, "cpu"):  # which would only widen it again
         dtype = wide

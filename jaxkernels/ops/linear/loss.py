@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 from jaxkernels._core import Checker, Implementation, public
 from jaxkernels._core.exactness import checked_exact, refuse_split
 from jaxkernels._core.gradients_ahead import gradients_ahead
-from jaxkernels._core.invocation import usual_promotion
 from jaxkernels._core.sharding.explicit_splits import mesh_axes
 from jaxkernels.ops.linear import weights
 from jaxkernels.ops.linear.chunked_logits import BACKWARD, FORWARD
@@ -30,22 +29,15 @@ def _arguments(
     check.that(0 < rows <= _MAX_VOCABULARY, "weight", f"have 1 to {_MAX_VOCABULARY} outputs", rows)
     targets = check.indices("targets", targets)
     check.shape("targets", targets, x.shape[:-1])
-    if softcap is not None:
-        softcap = check.number("softcap", softcap)
-        check.that(softcap > 0, "softcap", "be positive", softcap)
+    softcap = None if softcap is None else check.positive("softcap", softcap)
     return arguments | {"x": weights.padded(x, weight), "targets": targets, "softcap": softcap}
 
 
 def _for_each_token(check: Checker, name: str, value: Any, x: jax.Array) -> jax.Array:
-    array = check.array(name, value)
-    kinds = ("real floating", "integral", *["bool"] * (name == "token_weights"))
-    if not jnp.isdtype(array.dtype, kinds):
-        check.fail(name, "be real", array.dtype, TypeError)
-    wide = wide_dtype(x.dtype)
-    return check.broadcast(name, array.astype(wide), x.shape[:-1])
+    return check.reals(name, value, wide_dtype(x.dtype), x.shape[:-1])
 
 
-def _parts(x: jax.Array, transposed: bool | None, **weight: Any) -> int:
+def _vocabulary_parts(x: jax.Array, transposed: bool | None, **weight: Any) -> int:
     """Enough parts for any way in which devices may split the vocabulary."""
     matrix, axis = weights.matrix_of(**weight), 1 if transposed else 0
     sharding, tokens = jax.typeof(matrix).sharding, jax.typeof(x).sharding.spec.partitions
@@ -54,11 +46,12 @@ def _parts(x: jax.Array, transposed: bool | None, **weight: Any) -> int:
     return math.gcd(matrix.shape[axis], math.prod(sharding.mesh.shape[name] for name in names))
 
 
-def _sums(
+def _token_results(
     x: jax.Array, targets: jax.Array, temperature: Any, skips_ignored: bool, **rest: Any
 ) -> tuple[jax.Array, ...]:
     """Each token's log-probability, log-sum-exp and entropy."""
-    parts, targets = 1 if rest.get("exact") else _parts(x, **rest), targets[..., None]
+    parts = 1 if rest.get("exact") else _vocabulary_parts(x, **rest)
+    targets = targets[..., None]
     temperature = None if temperature is None else temperature[..., None]
     if parts == 1:
         results = FORWARD(
@@ -66,25 +59,24 @@ def _sums(
         )
         return tuple(result[..., 0] for result in results)
 
-    size, numbers = weights.weight_shape(**rest)[0] // parts, jnp.arange(parts, dtype=jnp.int32)
-    is_own = jnp.minimum(targets // size, parts - 1) == numbers
+    size, part_ids = weights.weight_shape(**rest)[0] // parts, jnp.arange(parts, dtype=jnp.int32)
+    is_own = jnp.minimum(targets // size, parts - 1) == part_ids
     logprob, lse, entropy = FORWARD(
         x=jnp.where(targets < 0, 0, x) if skips_ignored else x,
-        targets=jnp.where(is_own, targets - numbers * size, -1),
+        targets=jnp.where(is_own, targets - part_ids * size, -1),
         temperature=temperature,
         skips_ignored=False,
         **rest,
     )
-    shares = jax.nn.log_softmax(lse)
+    log_shares = jax.nn.log_softmax(lse)  # of the whole probability, for each part
     return (
-        (logprob + shares * is_own).sum(-1),
+        (logprob + log_shares * is_own).sum(-1),
         jax.nn.logsumexp(lse, -1),
-        (jnp.exp(shares) * (entropy - shares)).sum(-1),
+        (jnp.exp(log_shares) * (entropy - log_shares)).sum(-1),
     )
 
 
 @public(traced=("temperature",))
-@usual_promotion()
 def _linear_logprobs(
     x: ArrayLike,
     weight: Weight,
@@ -104,7 +96,9 @@ def _linear_logprobs(
     arguments |= checked_exact(check, exact, implementation, arguments["x"].dtype)
     if arguments["exact"]:
         refuse_split(check, "the vocabulary", weights.matrix_of(**arguments), int(transposed))
-    logprob, *others = _sums(**arguments, temperature=temperature, skips_ignored=not any(wanted))
+    logprob, *others = _token_results(
+        **arguments, temperature=temperature, skips_ignored=not any(wanted)
+    )
     extras = [value for value, is_wanted in zip(others, wanted, strict=True) if is_wanted]
     return (logprob, *extras) if extras else logprob
 
@@ -149,10 +143,8 @@ def linear_logprobs(
     check = Checker("linear_logprobs")
     check.implementation(implementation)
     given: Any = temperature
-    if isinstance(temperature, numbers.Number):
-        number = check.number("temperature", temperature)
-        check.that(number > 0, "temperature", "be positive", temperature)
-        given = None if number == 1 else number
+    if isinstance(temperature, numbers.Number):  # Inside `jit`, its value would be unknown.
+        given = None if check.positive("temperature", temperature) == 1 else float(given)
     elif not hasattr(temperature, "shape"):
         check.fail("temperature", "be a number or an array", repr(temperature), TypeError)
     return _linear_logprobs(
@@ -173,7 +165,7 @@ def _losses(logprob: jax.Array, lse: jax.Array, z_loss: float) -> jax.Array:
 
 
 def _mean(shares: jax.Array, z_loss: float, **arguments: Any) -> jax.Array:
-    logprob, lse, _ = _sums(**arguments, temperature=None, skips_ignored=True)
+    logprob, lse, _ = _token_results(**arguments, temperature=None, skips_ignored=True)
     return jnp.sum(shares * _losses(logprob, lse, z_loss))
 
 
@@ -194,7 +186,6 @@ def _mean_and_gradients(
 
 
 @public(traced=("token_weights",))
-@usual_promotion()
 def linear_cross_entropy(
     x: ArrayLike,
     weight: Weight,
@@ -230,7 +221,8 @@ def linear_cross_entropy(
     """
     check = Checker("linear_cross_entropy")
     arguments = _arguments(check, x, weight, targets, softcap, transposed)
-    given = 1 if token_weights is None else token_weights
+    given = check.array("token_weights", 1 if token_weights is None else token_weights)
+    given = given.astype(jnp.int32) if given.dtype == bool else given
     shares = _for_each_token(check, "token_weights", given, arguments["x"])
     shares = jnp.where(arguments["targets"] < 0, 0, shares)
     total = shares.sum()
@@ -239,10 +231,9 @@ def linear_cross_entropy(
         z_loss=check.number("z_loss", z_loss),
         implementation=implementation,
     )
-    # A gradient needs its token's whole softmax, and an unreduced one its cotangent too.
-    must_wait = (
-        _parts(**arguments) > 1 or jax.typeof(weights.matrix_of(**arguments)).sharding.spec.reduced
-    )
-    if must_wait or implementation == "reference":
+    # The forward pass cannot form the gradients if a token's softmax is spread over devices, or if
+    # the weight's gradient is to stay an unreduced sum.
+    is_reduced = jax.typeof(weights.matrix_of(**arguments)).sharding.spec.reduced
+    if _vocabulary_parts(**arguments) > 1 or is_reduced or implementation == "reference":
         return _mean(**arguments)
     return gradients_ahead(_mean, _mean_and_gradients, **arguments)

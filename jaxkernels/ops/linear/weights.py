@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkernels._core import Checker
+from jaxkernels._core.sharding.explicit import may_be_split
 from jaxkernels.arrays.block_formats import FP8, Planes, block_size
 from jaxkernels.arrays.quantized_tensor import QuantizedTensor, planes_of
 from jaxkernels.ops.linear.int8 import DEFAULT as INT8_DEFAULT
@@ -94,14 +95,6 @@ def as_dense(
         return weight
     values = dequantize.dequantize(Planes(codes, high_bits, scales), qtype, dtype)
     return values.reshape(*values.shape[:-2], values.shape[-2] * values.shape[-1])
-
-
-def may_be_split(array: jax.Array, axis: int) -> bool:
-    """Whether devices split this axis, or a mesh with Auto axes leaves XLA free to."""
-    sharding = jax.typeof(array).sharding
-    mesh = sharding.mesh
-    is_split = sharding.spec.partitions[axis] is not None
-    return is_split or any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
 def matrix_of(weight: Any, codes: Any, **_: Any) -> jax.Array:

@@ -111,7 +111,7 @@ def causal_conv1d(
     x = check.floats("x", x, min_rank=2)
     return _CAUSAL_CONV1D(
         x=x,
-        segment_ids=sequences.checked_segments(check, segment_ids, x.shape[:-1]),
+        segment_ids=check.labels("segment_ids", segment_ids, x.shape[:-1]),
         implementation=implementation,
         **_checked_filter(check, x, weight, bias, activation, implementation),
     )

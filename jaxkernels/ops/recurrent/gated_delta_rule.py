@@ -1,21 +1,20 @@
 """The gated delta rule, for training and for inference."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkernels._core import CONSTANTS, Backward, Checker, Implementation, Op, Shaped, like, public
-from jaxkernels.ops.attention.shared import cpu_workers, floats, score_scale
-from jaxkernels.ops.recurrent import sequences
+from jaxkernels._core import Backward, Checker, Implementation, Op, Shaped, like, public
+from jaxkernels.ops.attention.shared import score_scale
+from jaxkernels.ops.recurrent import delta_scratch, sequences
+from jaxkernels.ops.recurrent.delta_scratch import MAX_KEY_DIM
 from jaxkernels.reference.precision import gradients, wide_dtype, widen
 from jaxkernels.reference.recurrent import gated_delta_rule as reference
 
-MAX_KEY_DIM = 128
 _HEADS, _GATES, _STATE = "... _ H _", "... _ H", "... H _ _"
-_SMOOTH = {
+_DIFFERENTIABLE = {
     "q": _HEADS,
     "k": _HEADS,
     "v": _HEADS,
@@ -23,7 +22,8 @@ _SMOOTH = {
     "beta": _GATES,
     "initial_state": _STATE,
 }
-_OPERANDS = _SMOOTH | {"segment_ids": "... _"}
+_ACTIVATIONS = ("q", "k", "v")  # Their gradients have their own type, and the others' are float32.
+_OPERANDS = _DIFFERENTIABLE | {"segment_ids": "... _"}
 
 
 def _state_shape(k: Shaped, v: Shaped) -> tuple[int, ...]:
@@ -36,9 +36,9 @@ def _shapes(k: Shaped, v: Shaped, return_state: bool, **_: Any) -> Any:
 
 
 def _backward_shapes(**arguments: Any) -> Any:
-    arrays = {name: arguments[name] for name in _SMOOTH if arguments[name] is not None}
+    arrays = {name: arguments[name] for name in _DIFFERENTIABLE if arguments[name] is not None}
     return {
-        f"{name}_grad": like(array, dtype=None if name in "qkv" else wide_dtype(array.dtype))
+        f"{name}_grad": like(array, dtype=None if name in _ACTIVATIONS else wide_dtype(array.dtype))
         for name, array in arrays.items()
     }
 
@@ -48,55 +48,17 @@ def _backward_reference(
 ) -> Any:
     arguments["return_state"] = state_grad is not None
     found = gradients(
-        lambda smooth: reference.gated_delta_rule(**arguments | smooth),
+        lambda primals: reference.gated_delta_rule(**arguments | primals),
         (out_grad, state_grad),
-        {name: arguments[name] for name in _SMOOTH},
+        {name: arguments[name] for name in _DIFFERENTIABLE},
     )[0]
-    return tuple(found[n].astype(out_grad.dtype) if n in "qkv" else found[n] for n in _SMOOTH)
-
-
-def _matrices(backend: str, values: Shaped, heads: int, tokens: int, spans: int) -> Any:
-    """A GPU's room for two triangles and three vectors for each chunk of each head."""
-    if backend == "cpu" or not spans:
-        return {}
-    size = values.dtype.itemsize
-    chunk = CONSTANTS["delta_chunk"] * 2 // size
-    each = chunk * (chunk + 16) * size + 12 * chunk + 128
-    return {"matrices": jax.ShapeDtypeStruct((heads * (tokens // chunk + 1 + spans) * each,), "u1")}
-
-
-def _dense_scratch(backend: str, v: Shaped, **_: Any) -> Any:
-    return _matrices(backend, v, v.shape[-2], math.prod(v.shape[:-2]), math.prod(v.shape[:-3]))
-
-
-def _ragged_scratch(backend: str, states: Shaped, query_starts: Any, **arrays: Any) -> Any:
-    values, spans = (
-        arrays["qkv" if "qkv" in arrays else "v"],
-        0 if query_starts is None else query_starts.size,
+    return tuple(
+        found[n].astype(out_grad.dtype) if n in _ACTIVATIONS else found[n] for n in _DIFFERENTIABLE
     )
-    return _matrices(backend, values, states.shape[1], values.shape[0], spans)
-
-
-def _backward_scratch(backend: str, k: Shaped, v: Shaped, **_: Any) -> Any:
-    """For the state at each chunk."""
-    *batch, tokens, heads, value_dim = v.shape
-    chunk, step = (
-        CONSTANTS["delta_chunk"],
-        CONSTANTS[f"delta_{'cpu' if backend == 'cpu' else 'gpu'}_columns"],
-    )
-    columns = -(-value_dim // step) * step
-    if backend == "cpu":  # Each thread has one key head at a time, and room to align it.
-        workers = jax.core.min_dim(cpu_workers(), math.prod(batch) * k.shape[-2])
-        states = heads // k.shape[-2] * (tokens // chunk + 2) * columns * MAX_KEY_DIM
-        return {"scratch": floats(workers * (states + CONSTANTS["delta_cpu_task_bytes"] // 4) + 16)}
-    # A GPU keeps its gradient too, and two values for each token, all in the activations' type.
-    chunk, parts = chunk * 2 // v.dtype.itemsize, 1 if backend == "cuda" else 2
-    size = math.prod(batch) * heads * -(-tokens // chunk) * columns * (parts * MAX_KEY_DIM + chunk)
-    return {"scratch": floats(size * v.dtype.itemsize // 2), **_dense_scratch(backend, v)}
 
 
 def _lower(op: Op, backend: str, **arguments: Any) -> Any:
-    """An MI200's matrix units take float16 subnormals for zero, and a chunk makes many."""
+    """ROCm gets float16 as float32: an MI200's matrix units take its many subnormals for zero."""
     narrow = {n: x for n, x in arguments.items() if getattr(x, "dtype", None) == jnp.float16}
     if backend != "rocm" or not narrow:
         return op.call_kernel(backend, **arguments)
@@ -108,36 +70,48 @@ def _lower(op: Op, backend: str, **arguments: Any) -> Any:
     )
 
 
-_BACKWARD: Op = Op(
+def _op(name: str, **description: Any) -> Op:
+    op: Op = Op(name, lower=lambda backend, **named: _lower(op, backend, **named), **description)
+    return op
+
+
+_BACKWARD = _op(
     "gated_delta_rule_backward",
     operands=_OPERANDS | {"out_grad": _HEADS, "state_grad": _STATE},
-    results={f"{name}_grad": axes for name, axes in _SMOOTH.items()},
+    results={f"{name}_grad": axes for name, axes in _DIFFERENTIABLE.items()},
     shapes=_backward_shapes,
     reference=_backward_reference,
-    scratch=_backward_scratch,
-    lower=lambda backend, **arguments: _lower(_BACKWARD, backend, **arguments),
+    scratch=delta_scratch.backward,
 )
 
-_GATED_DELTA_RULE: Op = Op(
+_GATED_DELTA_RULE = _op(
     "gated_delta_rule",
     operands=_OPERANDS,
     results={"out": _HEADS, "state": _STATE},
     shapes=_shapes,
     reference=reference.gated_delta_rule,
-    backward=Backward(_BACKWARD, {name: f"{name}_grad" for name in _SMOOTH}, ("state_grad",)),
-    scratch=_dense_scratch,
-    lower=lambda backend, **arguments: _lower(_GATED_DELTA_RULE, backend, **arguments),
+    backward=Backward(
+        _BACKWARD, {name: f"{name}_grad" for name in _DIFFERENTIABLE}, ("state_grad",)
+    ),
+    scratch=delta_scratch.forward,
 )
 
-_POOL = {"states": "_ H _ _", **sequences.RAGGED_AXES}
-_STEP: Op = Op(
+_POOL = "_ H _ _"
+_STEP = _op(
     "gated_delta_rule_step",
-    operands={"q": "_ H _", "k": "_ H _", "v": "_ H _", "g": "_ H", "beta": "_ H", **_POOL},
-    results={"out": "_ H _", "states": _POOL["states"]},
+    operands={
+        "q": "_ H _",
+        "k": "_ H _",
+        "v": "_ H _",
+        "g": "_ H",
+        "beta": "_ H",
+        "states": _POOL,
+        **sequences.RAGGED_AXES,
+    },
+    results={"out": "_ H _", "states": _POOL},
     shapes=lambda v, states, **_: {"out": v, "states": states},
     reference=reference.gated_delta_rule_step,
-    scratch=_ragged_scratch,
-    lower=lambda backend, **arguments: _lower(_STEP, backend, **arguments),
+    scratch=delta_scratch.step,
     no_derivative=sequences.inference_only("gated_delta_rule"),
     read_early=tuple(sequences.RAGGED_AXES),
 )
@@ -148,16 +122,20 @@ def _net_shapes(qkv: Shaped, states: Shaped, **_: Any) -> Any:
 
 
 # The same kernel on a layer's projections as they are, which leaves XLA nothing to do between them.
-_NET_STEP: Op = Op(
+_NET_STEP = _op(
     "gated_delta_net_step",
-    operands={"qkv": "_ _", "gates": "_ _", "log_rates": "_", "rate_biases": "_"}
-    | _POOL
-    | {"states": "_ _ _ _"},
+    operands={
+        "qkv": "_ _",
+        "gates": "_ _",
+        "log_rates": "_",
+        "rate_biases": "_",
+        "states": "_ _ _ _",
+        **sequences.RAGGED_AXES,
+    },
     results={"out": "_ _ _", "states": "_ _ _ _"},
     shapes=_net_shapes,
     reference=reference.gated_delta_net_step,
-    scratch=_ragged_scratch,
-    lower=lambda backend, **arguments: _lower(_NET_STEP, backend, **arguments),
+    scratch=delta_scratch.step,
     no_derivative=sequences.inference_only("gated_delta_rule"),
     read_early=tuple(sequences.RAGGED_AXES),
 )
@@ -236,7 +214,7 @@ def gated_delta_rule(
         check.shape("initial_state", initial_state, _state_shape(k, v))
     out, state = _GATED_DELTA_RULE(
         **arguments,
-        segment_ids=sequences.checked_segments(check, segment_ids, v.shape[:-2]),
+        segment_ids=check.labels("segment_ids", segment_ids, v.shape[:-2]),
         initial_state=initial_state,
         return_state=check.flag("return_state", return_state),
         implementation=implementation,
@@ -311,7 +289,11 @@ def gated_delta_net_step(
     query_starts: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """For `nnx.GatedDeltaNet` on one device. `gates` has `[b | a]`, as `net_gates` takes them."""
+    """`gated_delta_rule_step` for `nnx.GatedDeltaNet` on one device, with `normalize_qk`.
+
+    `qkv` is `[T, 2·Hk·Dk + Hv·Dv]`. `gates` is `[T, 2·Hv]`: the two projections from which the
+    reference's `net_gates` makes `beta` and `g`, in that order.
+    """
     check = Checker("GatedDeltaNet")
     _check_key_dim(check, states.shape[2], implementation)
     return _NET_STEP(

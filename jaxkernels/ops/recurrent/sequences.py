@@ -14,14 +14,6 @@ def inference_only(dense_op: str) -> str:
     return f"pools of states are for inference; to train, use jaxkernels.{dense_op}"
 
 
-def checked_segments(
-    check: Checker, segment_ids: ArrayLike | None, tokens: tuple[int, ...]
-) -> jax.Array | None:
-    if segment_ids is None:
-        return None
-    return check.broadcast("segment_ids", check.labels("segment_ids", segment_ids), tokens)
-
-
 def checked_ragged(
     check: Checker, tokens: int, slots: Any, context_lens: Any, query_starts: Any
 ) -> dict[str, jax.Array | None]:

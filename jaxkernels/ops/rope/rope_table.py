@@ -18,11 +18,6 @@ Frequencies = Any  # float64 on the host, or traced
 Scaled = tuple[Frequencies, float]  # with the factor on cosines and sines
 
 
-def _positive(name: str, value: Any) -> float:
-    _check.that(_check.number(name, value) > 0, name, "be positive", value)
-    return float(value)
-
-
 def _per_pair(name: str, values: Any, pairs: int) -> Frequencies:
     array: Frequencies
     if isinstance(values, jax.core.Tracer):
@@ -43,7 +38,7 @@ class _Scaling:
 
     def _get(self, key: str, default: float | None = None) -> float:
         if self.entries.get(key) is not None:
-            return _positive(f"scaling[{key!r}]", self.entries[key])
+            return _check.positive(f"scaling[{key!r}]", self.entries[key])
         if default is None:
             _check.fail("scaling", f"have {key!r}", dict(self.entries))
         return default
@@ -169,7 +164,11 @@ def rope_table(
     scale = _KINDS[_check.choice("scaling['rope_type']", kind or "default", tuple(_KINDS))]
 
     theta = entries.get("rope_theta")
-    base = _positive("base", base) if theta is None else _positive("scaling['rope_theta']", theta)
+    base = (
+        _check.positive("base", base)
+        if theta is None
+        else _check.positive("scaling['rope_theta']", theta)
+    )
     if frequencies is None:
         frequencies = base ** (-np.arange(pairs) / pairs)
     f, factor = scale(_Scaling(entries, base, length), _per_pair("frequencies", frequencies, pairs))

@@ -36,9 +36,8 @@ def write_kv(
     slots: jax.Array,
     layout: str,
 ) -> tuple[jax.Array, jax.Array]:
-    return _scatter(k_cache, k, slots, k_scale, layout), _scatter(
-        v_cache, v, slots, v_scale, layout
-    )
+    k_cache = _scatter(k_cache, k, slots, k_scale, layout)
+    return k_cache, _scatter(v_cache, v, slots, v_scale, layout)
 
 
 def write_latent(cache: jax.Array, rows: jax.Array, slots: jax.Array) -> jax.Array:

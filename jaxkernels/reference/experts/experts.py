@@ -36,7 +36,10 @@ def grouped_product(rows: jax.Array, ids: jax.Array, matrices: Matrices, groups:
 
 
 def group_starts(group_sizes: jax.Array, rows: Any) -> tuple[jax.Array, jax.Array]:
-    """Where each group starts and the last ends, and 0. Bad sizes give empty groups, and NaN."""
+    """The `[..., E + 1]` edges of the groups, and the `[..., 1]` value for rows in no group.
+
+    That value is 0. Bad sizes make it NaN, and leave every group empty.
+    """
     sizes = jnp.clip(group_sizes, -1, rows + 1)
     starts = jnp.cumulative_sum(sizes, axis=-1, include_initial=True, dtype=jnp.int32)
     is_bad = (sizes < 0).any(-1, keepdims=True) | (starts > rows).any(-1, keepdims=True)
@@ -81,7 +84,7 @@ def experts(
     inputs = jnp.broadcast_to(x[..., None, :], (*ids.shape, x.shape[-1]))
     halves = round_to(gate_up(inputs.reshape(rows, x.shape[-1]), ids.ravel()), x.dtype)
     y = down(swiglu(halves, None, "first", half, activation), ids.ravel())
-    counts = (ids >= 0) & (ids < count)
-    y = y.reshape(*ids.shape, y.shape[1]) * jnp.where(counts, widen(weights), 0)[..., None]
-    poison = jnp.where((counts | (ids == -1)).all(-1, keepdims=True), 0, jnp.nan)
-    return y.sum(-2) + poison.astype(y.dtype), halves.reshape(*ids.shape, halves.shape[1])
+    is_used = (ids >= 0) & (ids < count)
+    y = y.reshape(*ids.shape, y.shape[1]) * jnp.where(is_used, widen(weights), 0)[..., None]
+    nan_if_bad = jnp.where((is_used | (ids == -1)).all(-1, keepdims=True), 0, jnp.nan)
+    return y.sum(-2) + nan_if_bad.astype(y.dtype), halves.reshape(*ids.shape, halves.shape[1])
