@@ -33,8 +33,9 @@ class QuantizedTensor:
 
     It is a pytree whose leaves are uint8 arrays of shape `[out, blocks, bytes]`, where a block is
     32 or 256 consecutive values of a row. So the sharding that would split the dense matrix splits
-    it too, as long as each device gets whole blocks. The weights of `experts` have a leading axis,
-    `[E, out, in]`, and so do their leaves.
+    it too, as long as each device gets whole blocks. (In FP8, up to 128 values share a scale and
+    must stay together.) The weights of `experts` have a leading axis, `[E, out, in]`, and so do
+    their leaves.
 
     >>> weight = jk.quantize(jnp.ones((4, 32)), "Q8_0")
     >>> weight.qtype, weight.shape, weight[:2].shape

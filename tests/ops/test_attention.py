@@ -179,6 +179,18 @@ def test_a_shared_mask_lets_the_batch_and_heads_split(kind, rng):
     assert_gradients_close(results, [expected[name] for name in ("out", *"qkv")])
 
 
+def test_exact_segments_with_a_window_in_a_shard_map(rng):
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    arrays, ids = draw(rng, "float32", 9, 9, dim=8), rng.integers(0, 2, (2, 9), np.int32)
+
+    @jax.shard_map(mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+    def attend(q, k, v, ids):
+        return jk.attention(q, k, v, segment_ids=ids, window=3, exact=True)
+
+    expected = oracle(*arrays, segment_ids=ids, window=3)["out"]
+    assert_rows_close(jax.jit(attend)(*arrays[:3], ids), expected, slack=2)
+
+
 @only_on_a_gpu
 def test_more_sequences_than_one_axis_of_a_grid_holds(rng):
     arrays = draw(rng, "bfloat16", 16, 16, heads=(1, 1), batch=7)

@@ -257,6 +257,25 @@ def test_split_tokens_with_a_split_or_reduced_weight(spec, rng):
         assert exchanged and set(re.findall(r"\[([\d,]*)\]", " ".join(exchanged))) <= {"3", "3,1"}
 
 
+@pytest.mark.parametrize("spec", [P(), P(reduced={"data"})], ids=str)
+@pytest.mark.parametrize("function", [jk.linear_logprobs, jk.linear_cross_entropy])
+def test_several_chunks_on_each_device_of_a_shard_map(function, spec, rng, small_chunks):
+    x, weight, targets = draw(rng, 78, 303, 8)
+    targets %= 303
+
+    @jax.shard_map(in_specs=(P("data"), spec, P("data")), out_specs=P())
+    def mean(*shards):
+        return jax.lax.pmean(function(*shards).mean(), "data")
+
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])):
+        args = jax.device_put((x, weight, targets), (P("data"), spec, P("data")))
+        value, (x_grad, weight_grad) = jax.jit(jax.value_and_grad(mean, (0, 1)))(*args)
+        weight_grad = jax.reshard(weight_grad, P())
+    share = (1 if function is jk.linear_logprobs else -1) / len(x)
+    results, gradients = oracle(x, weight, targets, cotangents=(share, 0, 0))
+    assert_close([value, x_grad, weight_grad], [share * results[0].sum(), *gradients[:2]], 6e-5)
+
+
 @pytest.mark.parametrize(
     ("options", "kind", "message"),
     [

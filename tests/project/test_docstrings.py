@@ -34,9 +34,11 @@ def doctests(name, thing):
     return [test for test in found if test.examples]
 
 
-@pytest.mark.parametrize("module", MODULES[:2])
+@pytest.mark.parametrize("module", MODULES + FLAX_MODULES)
 def test_everything_public_has_an_example(module):
-    assert not [name for name, thing in public_things(module).items() if not doctests(name, thing)]
+    for name, thing in public_things(module).items():
+        is_named_tuple = hasattr(thing, "_fields")  # which the examples of its users show
+        assert doctests(name, thing) or is_named_tuple, f"{name} has no example"
 
 
 @pytest.mark.parametrize("module", MODULES + FLAX_MODULES)

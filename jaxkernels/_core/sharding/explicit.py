@@ -83,6 +83,11 @@ def vary_alike(arrays: Sequence[Any]) -> list[Any]:
     ]
 
 
+def varying_as(array: Any, tree: Any) -> Any:
+    """For the start of a loop's carry, which in a `shard_map` must have the type of its end."""
+    return jax.tree.map(lambda leaf: vary_alike([leaf, array])[0], tree)
+
+
 def result_avals(*avals: ShapedArray, call: Invocation) -> list[ShapedArray]:
     """The abstract evaluation of every op."""
     return [

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkernels._core import call_handler
+from jaxkernels._core.sharding.explicit import varying_as
 from jaxkernels.ops.attention import shared
 
 
@@ -63,9 +64,8 @@ def _runs(ids: jax.Array, window: int | None) -> dict[str, jax.Array]:
         return jnp.where((more <= positions) & (tokens - keys[places - more] < window), more, seen)
 
     bits = (window - 1).bit_length()
-    return runs | {
-        "first_keys": positions - lax.fori_loop(0, bits, widened, jnp.zeros_like(tokens))
-    }
+    seen = lax.fori_loop(0, bits, widened, varying_as(ids, jnp.zeros_like(tokens)))
+    return runs | {"first_keys": positions - seen}
 
 
 def forward(

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkernels._core import Backward, Op, Shaped, like
+from jaxkernels._core.sharding.explicit import varying_as
 from jaxkernels.ops import logprobs
 from jaxkernels.ops.linear import fused_logits, product
 from jaxkernels.ops.linear.weights import product_axes, weight_shape
@@ -88,7 +89,7 @@ def _in_chunks(
         lambda result: jnp.zeros((count, result.shape[-1]), result.dtype),
         jax.eval_shape(lambda: step(total, **chunk_at(0))[1]),
     )
-    total, results = lax.fori_loop(0, chunks, body, (total, blanks))
+    total, results = lax.fori_loop(0, chunks, body, varying_as(tokens["x"], (total, blanks)))
     return total, jax.tree.map(lambda result: result.reshape(*shape, result.shape[-1]), results)
 
 
