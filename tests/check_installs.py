@@ -39,6 +39,7 @@ def demo(name, requirement):
 def check_installs():
     run(environment("builder", "build") / "python", "-m", "build", "--outdir", "dist", ROOT)
     (sdist,), (wheel,) = (Path("dist").glob(kind) for kind in ("*.tar.gz", "*.whl"))
+    assert "-cp311-abi3-" in wheel.name
     files = zipfile.ZipFile(wheel).namelist()
     assert "jaxkernels/py.typed" in files and all(name.startswith("jaxkernels") for name in files)
 

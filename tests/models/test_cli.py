@@ -154,10 +154,12 @@ def test_the_demo_runs_without_the_hub(capsys, monkeypatch):
     monkeypatch.setattr(_demo, "_WIDTH", 256)
     monkeypatch.setattr(_demo, "_HEAD_DIM", 16)
     monkeypatch.setattr(_demo, "_VOCAB", 1000)
+    monkeypatch.setattr(_demo, "_CPU_TOKENS", 128)
+    monkeypatch.setattr(_demo, "_TIMING_SECONDS", 0)
     assert cli.main(["demo"]) == 0
     out = capsys.readouterr().out
     errors = [float(error) for error in re.findall(r"x +(\de[-+]\d+)$", out, re.M)]
-    assert len(errors) == 11
+    assert len(errors) == 15
     assert max(errors) <= 2e-2
     assert "--model FOLDER" in out
 
