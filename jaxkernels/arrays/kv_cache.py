@@ -101,7 +101,7 @@ class KVCache:
         k_scale: ArrayLike | None = None,
         v_scale: ArrayLike | None = None,
     ) -> "KVCache":
-        """An empty cache."""
+        """A cache of zeros, with room for `num_pages · page_size` tokens."""
         check = Checker("KVCache.zeros")
         _check_dtype(check, "dtype", check.dtype("dtype", dtype))
         shapes = _shapes(
@@ -133,12 +133,12 @@ class KVCache:
 
     @property
     def num_kv_heads(self) -> int:
-        """`G`."""
+        """The number of KV heads, `G`."""
         return self.v.shape[{"heads_first": 0, "tokens_first": 2, "split": 1}[self.layout]]
 
     @property
     def head_dim(self) -> int:
-        """`D`."""
+        """The head size, `D`."""
         return self.v.shape[2 if self.layout == "split" else 3]
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Layout]:

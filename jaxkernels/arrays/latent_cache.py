@@ -46,7 +46,7 @@ class LatentCache:
         *,
         value_dim: int,
     ) -> "LatentCache":
-        """An empty cache."""
+        """A cache of zeros, with room for `num_pages · page_size` tokens."""
         check = Checker("LatentCache.zeros")
         pages = check.integer("num_pages", num_pages, minimum=0)
         shape = pages, check.integer("page_size", page_size), check.integer("dim", dim)

@@ -112,7 +112,7 @@ class QuantizedTensor:
         return cls(planes.codes, None, planes.scales, FP8, padding)
 
     def to_ggml(self) -> np.ndarray:
-        """The bytes that `from_ggml` took, as uint8 [out, row bytes] on the host."""
+        """The bytes that `from_ggml` took, as uint8 `[out, row bytes]` on the host."""
         op = "QuantizedTensor.to_ggml"
         blocks = _to_ggml(planes_of(op, self, (2, 3)), qtype_name(op, self.qtype))
         *rows, count, size = blocks.shape
@@ -154,16 +154,13 @@ class QuantizedTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """`(out, in)`.
-
-        With an axis of experts, `(E, out, in)`.
-        """
+        """`(out, in)`, or `(E, out, in)` with an axis of experts."""
         *rows, blocks, _ = self.codes.shape
         return *rows, blocks * self.block_size - self.padding
 
     @property
     def nbytes(self) -> int:
-        """The memory that the blocks take."""
+        """The bytes of memory that the blocks take."""
         return sum(math.prod(plane.shape) for plane in jax.tree.leaves(self))
 
     def __repr__(self) -> str:

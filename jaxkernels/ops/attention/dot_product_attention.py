@@ -111,7 +111,8 @@ def dot_product_attention(
       force_fp32_for_softmax: either way, the softmax is in float32.
       dropout_rate: must be 0 unless `deterministic`. There is no dropout, so `dropout_rng` and
         `broadcast_dropout` have nothing to act on.
-      module: must be None, as must the two einsums: there are no stored weights to sow.
+      module: must be None, as must the two einsums. Flax uses them to get at the attention
+        weights, which the kernel never stores.
 
     Returns:
       An array like `query` with `value`'s head size, or `(out, residual)`. A query that sees no

@@ -13,8 +13,9 @@ DEFAULT = jax.make_user_context(True)
 def default_allow_int8(allow: bool) -> AbstractContextManager[None]:
     """A context manager that sets the default of `allow_int8` in `linear` and `experts`.
 
-    It reaches calls that you do not make yourself, as in layers and whole models. Like
-    `jax.default_matmul_precision`, it holds for this thread, and for jitted functions too.
+    It also reaches the product in the loss, and calls that you do not make yourself, as in layers
+    and whole models. Like `jax.default_matmul_precision`, it holds for this thread, and for jitted
+    functions too.
 
     >>> weight = jk.quantize(jnp.ones((4, 32)), "Q8_0")
     >>> with jk.default_allow_int8(False):
