@@ -1,5 +1,6 @@
 """The manual's code blocks and links. Those that download or compile are large tests."""
 
+import itertools
 import os
 import re
 import shlex
@@ -15,8 +16,10 @@ from jaxkernels import cli
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+INDEX = ROOT / "docs" / "index.md"
 WORKED_EXAMPLE = ROOT / "docs" / "adding-an-op.md"
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.M | re.S)
+SOURCE_PATH = re.compile(r"`([\w/]+(?:\.(?:py|h|cc|cu)(?=`)|(?=/`)))")
 
 
 def blocks(page, *languages):
@@ -30,21 +33,27 @@ def test_no_block_is_of_a_kind_that_these_tests_pass_by():
         assert languages <= {"python", "cpp" if page == WORKED_EXAMPLE else "sh", "text"}, page
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        pytest.param(
-            page, id=page.name, marks=[pytest.mark.large] * ("models.load" in "".join(code))
-        )
-        for page in PAGES
-        if page != WORKED_EXAMPLE and (code := blocks(page, "python"))
-    ],
-)
-def test_python_blocks_run(page, tmp_path, monkeypatch):
+def programs():
+    """A page's blocks are one program. The part before it downloads a model is a quick test too."""
+    for page in PAGES:
+        code = [] if page == WORKED_EXAMPLE else blocks(page, "python")
+        offline = list(itertools.takewhile(lambda block: "models.load" not in block, code))
+        if offline:
+            yield pytest.param(page, offline, id=page.name)
+        if offline != code:
+            yield pytest.param(page, code, id=f"{page.name} with a model", marks=pytest.mark.large)
+
+
+@pytest.mark.parametrize(("page", "code"), list(programs()))
+def test_python_blocks_run(page, code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {}
-    for block in blocks(page, "python"):
+    for block in code:
         exec(compile(block, page.name, "exec"), namespace)
+
+
+def make_targets():
+    return set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M))
 
 
 def shell_commands():
@@ -67,8 +76,7 @@ def test_shell_commands(words, monkeypatch):
         monkeypatch.setattr(cli, "_keep_compiled_programs", lambda: None)
         assert cli.main(arguments) == 0
     elif program == "make":
-        targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
-        assert set(arguments) <= set(targets)
+        assert set(arguments) <= make_targets()
     elif program == "pip":
         project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
         assert set(re.findall(r"\[(\w+)\]", arguments[-1])) <= set(project["optional-dependencies"])
@@ -112,7 +120,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading).replace(" ", "-").lower() for heading in headings}
 
 
-def test_links_lead_somewhere_and_the_readme_lists_every_page():
+def test_links_lead_somewhere():
     for page in PAGES:
         text = BLOCK.sub("", page.read_text(encoding="utf-8"))
         for path, anchor in re.findall(r"(?<!!)\[[^]]*\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
@@ -122,5 +130,22 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
                 path,
                 anchor,
             )
-    readme = PAGES[0].read_text(encoding="utf-8")
-    assert all(f"(docs/{page.name})" in readme for page in PAGES[1:])
+
+
+def test_the_readme_and_the_index_list_every_page():
+    readme, index = (page.read_text(encoding="utf-8") for page in (PAGES[0], INDEX))
+    for page in PAGES[1:]:
+        assert f"(docs/{page.name})" in readme
+        assert page == INDEX or f"({page.name})" in index
+
+
+def test_the_source_files_and_make_targets_that_pages_name_exist():
+    folders = "bench", "examples", "jaxkernels", "tests", "xla_ffi"
+    found = (path for name in folders for path in (ROOT / name, *(ROOT / name).rglob("*")))
+    paths = [f"/{path.relative_to(ROOT)}" for path in found]
+    not_in_a_clone = {"bench/quick_gelu.py", "dist"}
+    for page in PAGES:
+        text = BLOCK.sub("", page.read_text(encoding="utf-8"))
+        for name in set(SOURCE_PATH.findall(text)) - not_in_a_clone:
+            assert any(path.endswith(f"/{name}") for path in paths), (page, name)
+        assert set(re.findall(r"`make ([\w-]+)`", text)) <= make_targets(), page
