@@ -164,6 +164,7 @@ def self_attention(
 def _without_gates(
     qkv: jax.Array, num_heads: int, num_kv_heads: int, shards: int
 ) -> tuple[jax.Array, jax.Array]:
+    """Packed Q, K and V as `rope_qkv` takes them, and the gates, `[..., H, D]`."""
     tokens, dim = qkv.shape[:-1], qkv.shape[-1] // (2 * (num_heads + num_kv_heads))
     both, k, v = unpack(qkv, [2 * num_heads * dim, *[num_kv_heads * dim] * 2], shards)
     both = both.reshape(*tokens, num_heads, 2 * dim)

@@ -32,9 +32,10 @@ class Stream(_Terms):
     (5, 16)
     """
 
-    # The terms as a block left them, where its result had to have another structure. They are no
-    # leaves, so they reach the next block only within the same trace.
-    _as_left: "Stream | None" = None
+    # `same_kind` may have to add the terms, to keep a scan's structure. It leaves the originals
+    # here, so that the next block can still fuse the addition. They are no pytree leaves, and so
+    # last only within one trace.
+    _unmerged: "Stream | None" = None
 
     def total(self) -> jax.Array:
         """`base + update`, as one array of `[..., W]`."""
@@ -46,7 +47,7 @@ Hidden = TypeVar("Hidden", jax.Array, Stream)
 
 
 def as_stream(x: jax.Array | Stream) -> Stream:
-    return (x._as_left or x) if isinstance(x, Stream) else Stream(x)
+    return (x._unmerged or x) if isinstance(x, Stream) else Stream(x)
 
 
 def same_kind(x: Hidden, stream: Stream) -> Hidden:
@@ -56,7 +57,7 @@ def same_kind(x: Hidden, stream: Stream) -> Hidden:
     if (x.update is None) == (stream.update is None):
         return stream
     result = Stream(stream.total(), None if x.update is None else jnp.zeros_like(stream.base))
-    result._as_left = stream
+    result._unmerged = stream
     return result
 
 
@@ -130,5 +131,6 @@ def branch_by_weights(
     norm_offset: float,
     implementation: Implementation,
 ) -> Branch:
+    """`branch_off`, for norms that are given as their weights."""
     first, last = (Norm(weight, eps, norm_offset, implementation) for weight in (norm, post_norm))
     return branch_off(x, first, None if post_norm is None else last)

@@ -4,8 +4,6 @@ import collections
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,50 +16,7 @@ from jaxkernels.models._formats import fp8, gguf_config, transformers, transform
 from jaxkernels.models._formats.settings import Settings
 from jaxkernels.models._formats.source import Source, is_gguf
 from jaxkernels.models._formats.tensor import Tensor
-from jaxkernels.nnx import ChoiceBias, QuantizedWeight
-from jaxkernels.nnx._experts import Stack
-
-
-class Parameter(NamedTuple):
-    """Where a parameter lies in a model."""
-
-    path: tuple[str | int, ...]
-    module: Any
-    variable: nnx.Variable
-    parts: tuple[int, ...]  # the rows of each projection that it packs
-    shards: int  # how many such packings it has in a row
-    axis: int  # that of the rows
-
-
-def parameters(model: nnx.Module) -> Iterator[Parameter]:
-    modules: dict[Any, Any] = dict(nnx.iter_modules(model))
-    for path, module in modules.items():
-        packings: Any = getattr(modules.get(path[:-1]), "packed_rows", dict)() if path else {}
-        for name, variable in vars(module).items():
-            if not isinstance(variable, nnx.Param | QuantizedWeight | ChoiceBias):
-                continue
-            axis = int(isinstance(module, Stack))
-            if path and path[-1] in packings:
-                parts, shards = packings[path[-1]], getattr(module, "shards", 1)
-            else:
-                parts, shards = variable.get_value().shape[axis : axis + 1], 1
-            yield Parameter((*path, name), module, variable, parts, shards, axis)
-
-
-def by_shard(parts: Sequence[np.ndarray], shards: int, axis: int = 0) -> np.ndarray:
-    """The rows of `parts`, packed: shard 0's share of each in turn, then shard 1's, and so on."""
-    if len(parts) == 1:
-        return parts[0]
-    same = len({part.dtype for part in parts}) == 1
-    pieces = [np.split(p if same else p.astype(np.float32), shards, axis) for p in parts]
-    return np.concatenate([piece for shard in zip(*pieces, strict=True) for piece in shard], axis)
-
-
-def by_part(rows: np.ndarray, sizes: Sequence[int], shards: int, axis: int = 0) -> list[np.ndarray]:
-    """The inverse of `by_shard`."""
-    cuts = np.cumsum(sizes)[:-1] // shards
-    pieces = [np.split(shard, cuts, axis) for shard in np.split(rows, shards, axis)]
-    return [np.concatenate(part, axis) for part in zip(*pieces, strict=True)]
+from jaxkernels.models._parameters import Parameter, parameters
 
 
 @dataclasses.dataclass(frozen=True)

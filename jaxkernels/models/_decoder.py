@@ -15,33 +15,34 @@ from jax.typing import ArrayLike
 import jaxkernels as jk
 from jaxkernels import blocks
 from jaxkernels._core import Checker, Implementation, saturate_indices
-from jaxkernels._core.exactness import THROUGHOUT, checked_exact, refuse
+from jaxkernels._core.exactness import THROUGHOUT
 from jaxkernels._flax import as_labels, default_positions
 from jaxkernels.blocks._head import logits_of
 from jaxkernels.blocks._stream import AnyNorm, Norm, branch_off
+from jaxkernels.models._assembly import checked_exactness, decoder_block, set_ropes
 from jaxkernels.models._config import Config
 from jaxkernels.models._families import blueprint_of
-from jaxkernels.models._families.family import Blueprint, Layer
-from jaxkernels.nnx import DecoderBlock, Experts, Linear, RMSNorm, RopeTable, RotaryEmbedding
+from jaxkernels.models._targets import IGNORED, next_token_targets, shift_left, shift_right
+from jaxkernels.nnx import Experts, Linear, RMSNorm, RotaryEmbedding
 from jaxkernels.nnx._decoder import Remat
 from jaxkernels.nnx._experts import RouterLoad, balance_loss
 from jaxkernels.nnx._fsdp import gather_in_place, gathered
 from jaxkernels.nnx._layers import as_norm, as_projection, sharded_param
-from jaxkernels.ops.attention.shared import check_exact_heads
 from jaxkernels.reference.precision import widen
 
 _init = nnx.initializers.normal(0.02)
-_IGNORED = -100
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-def _heeding_exact(method: _Method) -> _Method:
+def _exact_if_set(method: _Method) -> _Method:
+    """Every op that the method calls takes the model's `exact`."""
+
     @functools.wraps(method)
-    def heeding(model: "Decoder", *args: Any, **options: Any) -> Any:
+    def wrapper(model: "Decoder", *args: Any, **options: Any) -> Any:
         with THROUGHOUT(model.exact):
             return method(model, *args, **options)
 
-    return cast(_Method, heeding)
+    return cast(_Method, wrapper)
 
 
 class Decoder(nnx.Module):
@@ -114,6 +115,7 @@ class Decoder(nnx.Module):
                 blueprint,
                 layer,
                 remat=remat,
+                kernel_init=_init,
                 shards=shards,
                 shard_axis=shard_axis,
                 **common,
@@ -150,7 +152,7 @@ class Decoder(nnx.Module):
           segment_ids: `[B, T]`, to pack several sequences into a row, or to pad one. Give each run
             of tokens an id of its own. A token sees only the earlier ones with its id.
         """
-        stream = self._dense_pass(tokens, positions, as_labels(segment_ids))
+        stream = self._whole_sequences(tokens, positions, as_labels(segment_ids))
         # Training's largest array is widened afterwards, which XLA fuses into the loss.
         return widen(self._capped(self._logits(stream, None, self.dtype)))
 
@@ -164,10 +166,10 @@ class Decoder(nnx.Module):
 
         The arguments are those of a call to the model.
         """
-        stream = self._dense_pass(tokens, positions, as_labels(segment_ids))
+        stream = self._whole_sequences(tokens, positions, as_labels(segment_ids))
         return self._normed(stream, as_norm(self.norm, stream.base))
 
-    @_heeding_exact
+    @_exact_if_set
     def logprobs(
         self,
         tokens: jax.Array,
@@ -182,15 +184,17 @@ class Decoder(nnx.Module):
         positive number or an array that broadcasts to `[B, T]`. They are never held whole, so this
         takes far less memory than `log_softmax(model(tokens))`.
         """
-        x, weight, targets = self._next_token_problem(tokens, positions, segment_ids)
+        x, weight, targets = self._loss_operands(tokens, positions, segment_ids)
         if np.ndim(temperature):
             check = Checker("logprobs")
             temperature = check.array("temperature", temperature)
-            temperature = _next(check.broadcast("temperature", temperature, targets.shape))
+            temperature = shift_left(check.broadcast("temperature", temperature, targets.shape))
         options: dict[str, Any] = dict(
             softcap=self.logit_softcap, implementation=self.implementation
         )
-        return _previous(jk.linear_logprobs(x, weight, targets, temperature=temperature, **options))
+        return shift_right(
+            jk.linear_logprobs(x, weight, targets, temperature=temperature, **options)
+        )
 
     def loss(
         self,
@@ -211,14 +215,16 @@ class Decoder(nnx.Module):
             taken over all layers and all tokens, masked or not.
         """
         if Checker("loss").number("balance", balance, minimum=0):
-            model, layers = self._noting_loads()
+            model, layers = self._recording_loads()
             loss = model.loss(tokens, positions, segment_ids, mask=mask)
-            return loss + balance * balance_loss([layer.load.get_value() for layer in layers])
-        x, weight, targets = self._next_token_problem(tokens, positions, segment_ids)
+            return loss + balance * balance_loss(
+                [layer._router_load.get_value() for layer in layers]
+            )
+        x, weight, targets = self._loss_operands(tokens, positions, segment_ids)
         if mask is not None:
             mask = jnp.asarray(saturate_indices(mask))
             is_scored = Checker("loss").broadcast("mask", mask, targets.shape) != 0
-            targets = jnp.where(_next(is_scored), targets, _IGNORED)
+            targets = jnp.where(shift_left(is_scored), targets, IGNORED)
         return jk.linear_cross_entropy(
             x, weight, targets, softcap=self.logit_softcap, implementation=self.implementation
         )
@@ -274,21 +280,21 @@ class Decoder(nnx.Module):
     def _step(
         self, tokens: jax.Array, positions: jax.Array, pages: blocks.Pages, state_slots: Any = None
     ) -> jax.Array:
-        """`step`, before the soft cap."""
+        """`step` without the soft cap, which an exact rollout leaves to the loss's kernel."""
         if state_slots is not None and not any(map(_is_recurrent, self.layers)):
             raise ValueError("step: state_slots is for a model with recurrent layers")
         last = None if pages.query_starts is None else pages.query_starts[1:] - 1
         stream = self._layers(tokens, positions, state_slots, pages=pages)
         return self._logits(stream, last, jnp.float32)
 
-    def _noting_loads(self) -> tuple["Decoder", list[Any]]:
-        """A model with the same variables, and its layers of experts, which note their loads."""
+    def _recording_loads(self) -> tuple["Decoder", list[Any]]:
+        """A model with the same variables, and its layers of experts, which record their loads."""
         model = nnx.clone(self, variables=False)
         layers = [module for _, module in nnx.iter_modules(model) if isinstance(module, Experts)]
         if not layers:
             raise ValueError("loss: balance must be 0 for a model with no experts")
         for layer in layers:
-            layer.load = nnx.data(RouterLoad(jnp.zeros((2, layer.num_experts))))
+            layer._router_load = nnx.data(RouterLoad(jnp.zeros((2, layer.num_experts))))
         return model, layers
 
     def _capped(self, logits: jax.Array) -> jax.Array:
@@ -299,7 +305,7 @@ class Decoder(nnx.Module):
         return branch_off(stream, norm).normed().astype(self.dtype)
 
     def _last_norm(self, stream: blocks.Stream) -> AnyNorm:
-        """With the logits' scale in it, which then costs no pass over them."""
+        """The last norm, times the logits' scale, which saves a pass over the logits."""
         norm, scale = as_norm(self.norm, stream.base), self.logit_scale
         if scale == 1:
             return norm
@@ -309,7 +315,7 @@ class Decoder(nnx.Module):
             norm, weight=norm.weight * scale, weight_offset=norm.weight_offset * scale
         )
 
-    def _next_token_problem(self, tokens: Any, positions: Any, segment_ids: Any) -> tuple[Any, ...]:
+    def _loss_operands(self, tokens: Any, positions: Any, segment_ids: Any) -> tuple[Any, ...]:
         """The hidden states, the head's weight, and the id that each state should predict."""
         head = self._head()
         if isinstance(head, blocks.Linear) and head.bias is None:
@@ -319,19 +325,11 @@ class Decoder(nnx.Module):
                 "Decoder: logprobs and loss need a head that is one weight, with no bias or "
                 "adapter; with another, take log_softmax of the model's logits"
             )
-        stream = self._dense_pass(tokens, positions, segment_ids := as_labels(segment_ids))
+        stream = self._whole_sequences(tokens, positions, segment_ids := as_labels(segment_ids))
         x = self._normed(stream, self._last_norm(stream))
-        tokens = Checker("Decoder").indices("tokens", jnp.asarray(saturate_indices(tokens)))
-        is_predicted = jnp.arange(tokens.shape[-1]) > 0
-        if segment_ids is not None:
-            segment_ids = jnp.broadcast_to(segment_ids, tokens.shape)
-            is_predicted = (segment_ids == _previous(segment_ids)) & is_predicted[
-                (None,) * (tokens.ndim - 1)
-            ]
-        ids = jnp.where(tokens < 0, self.config.vocab_size, tokens)  # A bad id gives NaN.
-        return x, head, _next(jnp.where(is_predicted, ids, _IGNORED))
+        return x, head, next_token_targets(tokens, segment_ids, self.config.vocab_size)
 
-    def _dense_pass(self, tokens: Any, positions: Any, segment_ids: Any) -> blocks.Stream:
+    def _whole_sequences(self, tokens: Any, positions: Any, segment_ids: Any) -> blocks.Stream:
         tokens = jnp.asarray(saturate_indices(tokens))
         if tokens.ndim == 0:
             raise ValueError("Decoder: expected tokens of shape [..., T], got a scalar")
@@ -350,7 +348,7 @@ class Decoder(nnx.Module):
         gather_in_place(head, self.fsdp_axis)
         return as_projection(head)
 
-    @_heeding_exact
+    @_exact_if_set
     def _layers(
         self, tokens: jax.Array, positions: jax.Array, state_slots: Any = None, **context: Any
     ) -> blocks.Stream:
@@ -369,7 +367,7 @@ class Decoder(nnx.Module):
             stream = layer(stream, getattr(self, rope), positions, **context, **own)
         return stream
 
-    @_heeding_exact
+    @_exact_if_set
     def _logits(self, stream: blocks.Stream, index: jax.Array | None, dtype: Dtype) -> jax.Array:
         norm = self._last_norm(stream)
         logits = logits_of(stream, norm, self._head(), index, dtype, self.implementation)
@@ -382,74 +380,5 @@ class Decoder(nnx.Module):
             return jax.sharding.reshard(logits, jax.P(*token_axes, None))
 
 
-def checked_exactness(
-    check: Checker,
-    exact: Any,
-    config: Config,
-    dtype: Any,
-    shards: int,
-    implementation: Implementation,
-) -> bool:
-    if not checked_exact(check, exact, implementation, dtype)["exact"]:
-        return False
-    if shards > 1:
-        refuse(check, "tensor parallelism; to use the mesh for data, load with shard_axis=False")
-    for layer in blueprint_of(config).layers:
-        if layer.latent:
-            refuse(check, "latent attention")
-        if layer.delta_net or layer.output_gate:
-            refuse(check, "recurrent layers, or the gated attention between them")
-    check_exact_heads(check, config.head_dim)
-    return True
-
-
 def _is_recurrent(layer: Any) -> bool:
     return getattr(layer, "is_recurrent", False)
-
-
-def _next(values: jax.Array) -> jax.Array:
-    """For each token, the value of the one after it. The last gets the first's."""
-    return jnp.concatenate([values[..., 1:], values[..., :1]], -1)
-
-
-def _previous(values: jax.Array) -> jax.Array:
-    return jnp.concatenate([values[..., -1:], values[..., :-1]], -1)
-
-
-def decoder_block(
-    config: Config, blueprint: Blueprint, layer: Layer, **options: Any
-) -> DecoderBlock:
-    own = dict(vars(layer))
-    del own["rope"]
-    width = own.pop("hidden_features") or config.hidden_features
-    own |= {key: own[key] and dict(own[key]) for key in ("experts", "latent", "delta_net")}
-    if layer.latent or layer.delta_net:
-        for key in ("window", "scale", "softcap", "use_sinks", "output_gate"):
-            del own[key]
-    else:
-        shared = "num_kv_heads", "head_dim", "qk_norm", "qkv_bias", "out_bias"
-        own |= {key: getattr(config, key) for key in shared}
-    return DecoderBlock(
-        config.features,
-        width,
-        config.num_heads,
-        epsilon=blueprint.eps or config.eps,
-        mlp_bias=config.mlp_bias,
-        kernel_init=_init,
-        **own,
-        **options,
-    )
-
-
-def set_ropes(model: Decoder, blueprint: Blueprint) -> list[RopeTable]:
-    """Gives the model its RoPE tables, each as an attribute, and returns them."""
-    for name, (size, base, scaling, frequencies, interleaved) in blueprint.ropes.items():
-        options: dict[str, Any] = dict(base=base, scaling=dict(scaling), frequencies=frequencies)
-        setattr(
-            model,
-            name,
-            RotaryEmbedding(size, model.config.max_positions, interleaved=interleaved, **options),
-        )
-    if len(blueprint.ropes) > 1:
-        model.layer_ropes = tuple(layer.rope for layer in blueprint.layers)
-    return [getattr(model, name).table for name in blueprint.ropes]

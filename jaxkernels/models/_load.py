@@ -16,19 +16,21 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxkernels as jk
 from jaxkernels._core import Checker, Implementation
-from jaxkernels.models._checkpoint import Parameter, by_part, by_shard, open_checkpoint
+from jaxkernels.models._assembly import checked_exactness, decoder_block, set_ropes
+from jaxkernels.models._checkpoint import open_checkpoint
 from jaxkernels.models._config import MAX_POSITIONS, Config
-from jaxkernels.models._decoder import Decoder, checked_exactness, decoder_block, set_ropes
+from jaxkernels.models._decoder import Decoder
 from jaxkernels.models._families import blueprint_of
 from jaxkernels.models._families.family import Layer
 from jaxkernels.models._formats import fp8, peft
 from jaxkernels.models._formats.source import Source
 from jaxkernels.models._formats.tensor import Tensor
+from jaxkernels.models._parameters import Parameter, by_part, by_shard
 from jaxkernels.models._peft import load_adapter
 from jaxkernels.nnx import ChoiceBias, QuantizedWeight
 from jaxkernels.nnx._decoder import Remat, checked_remat
 
-# Matrices that `quantize` leaves alone: all are small or sensitive, and two are no `linear`'s.
+# Matrices that `quantize` leaves alone: they are small or sensitive, or not read by `linear`.
 _NEVER_QUANTISED = {"router", "shared_gate", "in_gates", "conv", "kv_up"}
 
 
@@ -97,7 +99,7 @@ def load(
         not fsdp_axis or fsdp_axis != shard_axis, "fsdp_axis", "not be shard_axis", fsdp_axis
     )
 
-    base, holds_adapter = peft.parts_of(source)
+    base, holds_adapter = peft.find_base_model(source)
     checkpoint = open_checkpoint(base, max_positions)
     config = checkpoint.config
     if quantize and any(tensor.qtype for tensor in checkpoint.tensors.values()):
@@ -130,12 +132,15 @@ def load(
         model.fsdp_axis = fsdp_axis
         for layer in model.layers:
             layer.fsdp_axis = fsdp_axis
-    for each in [source] * holds_adapter + [adapter] * (adapter is not None):
-        load_adapter(model, each)  # type: ignore[arg-type]
+    if holds_adapter:
+        load_adapter(model, source)
+    if adapter is not None:
+        load_adapter(model, adapter)
     return model
 
 
 def _tensor_axis(mesh: Mesh | None, given: Any, fsdp_axis: str | None, config: Config) -> Any:
+    """The mesh's axis for tensor parallelism, if any. One named "data" may be left for data."""
     if mesh is None or given is False:
         return None
     axis = given or ("model" if "model" in mesh.axis_names else mesh.axis_names[-1])
@@ -175,6 +180,8 @@ def _skeleton(config: Config, **options: Any) -> Decoder:
 
 @dataclasses.dataclass(frozen=True)
 class _Loader:
+    """Reads a parameter's tensors, packs and quantises them, and puts them on their devices."""
+
     dtype: Any  # None keeps each tensor's own
     activations: Any
     quantize: str | None
@@ -187,11 +194,11 @@ class _Loader:
         if isinstance(blank, ChoiceBias):  # Its steps are finer than bfloat16's.
             blank.set_value(self.place(tensors[0].read().astype(np.float32)))
             return
-        if len(blank.shape) == parameter.axis + 1:
+        if len(blank.shape) == parameter.axis + 1:  # a bias, or a norm's weight
             blank.set_value(self.place(self.read(parameter, tensors, len(tensors)), axes))
             return
 
-        # A narrower type costs most in the logits.
+        # The embedding and the head take Q8_0, since a narrower type costs most in the logits.
         quantize = self.quantize if path[0] == "layers" else self.quantize and "Q8_0"
         if _NEVER_QUANTISED.intersection(path):
             quantize = None

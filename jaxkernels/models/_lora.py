@@ -66,7 +66,7 @@ class Place(NamedTuple):
     @property
     def packing(self) -> tuple[int, ...]:
         """The rows of each projection that it packs."""
-        packings: Any = getattr(self.owner, "packed_rows", dict)()
+        packings: Any = getattr(self.owner, "_packed_rows", dict)()
         return packings.get(self.name, (self.base.out_features,))
 
     @property

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxkernels.models._checkpoint import by_part, by_shard
 from jaxkernels.models._decoder import Decoder
 from jaxkernels.models._families import FAMILIES
 from jaxkernels.models._families.family import Family
@@ -18,6 +17,7 @@ from jaxkernels.models._formats.peft import Factors
 from jaxkernels.models._formats.source import Source
 from jaxkernels.models._formats.writing import on_host
 from jaxkernels.models._lora import Place, is_adapter, places
+from jaxkernels.models._parameters import by_part, by_shard
 from jaxkernels.nnx._adapters import PackedLoRA, scale_of
 
 

@@ -12,7 +12,6 @@ from flax.typing import Dtype
 
 import jaxkernels as jk
 from jaxkernels._core import Checker
-from jaxkernels.models._checkpoint import Parameter, by_part, by_shard, parameters
 from jaxkernels.models._config import Config
 from jaxkernels.models._decoder import Decoder
 from jaxkernels.models._families import FAMILIES, blueprint_of
@@ -22,6 +21,7 @@ from jaxkernels.models._formats.settings import Settings
 from jaxkernels.models._formats.source import Source
 from jaxkernels.models._formats.writing import on_host
 from jaxkernels.models._lora import lora_disabled
+from jaxkernels.models._parameters import Parameter, by_part, by_shard, parameters
 from jaxkernels.models._peft import stored_adapters
 from jaxkernels.nnx import ChoiceBias
 
@@ -67,14 +67,15 @@ def save(
     def tensors() -> Iterator[tuple[str, np.ndarray]]:
         for parameter in found:
             names = family.stored_names(parameter.path, "transformers")
-            rows, own = _dense(parameter, model.dtype)
-            own = own if isinstance(parameter.variable, ChoiceBias) else dtype or own
+            rows, stored_dtype = _dense(parameter, model.dtype)
+            if dtype is not None and not isinstance(parameter.variable, ChoiceBias):
+                stored_dtype = dtype
             parts = by_part(rows, parameter.parts, parameter.shards, parameter.axis)
             parts = parts if len(names) > 1 else [np.concatenate(parts, parameter.axis)]
             for name, part in zip(names, parts, strict=True):
                 if factors := adapters.get(name.removesuffix(".weight")):
                     part = part + factors.scale * factors.b @ factors.a
-                yield from family.to_stored(name, part.astype(own)).items()
+                yield from family.to_stored(name, part.astype(stored_dtype)).items()
 
     embedding = model.embedding.get_value()
     settings["dtype"] = np.dtype(dtype or getattr(embedding, "dtype", model.dtype)).name
@@ -111,8 +112,7 @@ def _in_terms_of_transformers(config: Config) -> tuple[Family, dict[str, Any]]:
                 read_back = family.from_transformers(Settings(settings, "save"))
             except ValueError:
                 continue
-            if _computation(dataclasses.replace(read_back, family=family.name)) == _computation(
-                config
-            ):
+            read_back = dataclasses.replace(read_back, family=family.name)
+            if _computation(read_back) == _computation(config):
                 return family, {"model_type": family.name, **settings}
     raise ValueError(f"save: no model of transformers that is known here computes {config}")

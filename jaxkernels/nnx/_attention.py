@@ -20,9 +20,9 @@ from jaxkernels.nnx._layers import (
     Linear,
     RMSNorm,
     RotaryEmbedding,
+    as_branch,
     as_projection,
     default_kernel_init,
-    promote,
     sharded_param,
 )
 from jaxkernels.nnx._variables import PagedCache
@@ -107,7 +107,7 @@ class Attention(nnx.Module):
             implementation=implementation,
             rngs=rngs,
         )
-        packed = sum(self.packed_rows()["qkv"])
+        packed = sum(self._packed_rows()["qkv"])
         self.qkv = linear(
             features, packed, use_bias=qkv_bias, sharding=(None, shard_axis), shards=shards
         )
@@ -128,7 +128,8 @@ class Attention(nnx.Module):
             self.sinks = sharded_param(jnp.zeros(num_heads, param_dtype), (shard_axis,))
         self.cache: PagedCache | None = nnx.data(None)
 
-    def packed_rows(self) -> dict[str, tuple[int, ...]]:
+    def _packed_rows(self) -> dict[str, tuple[int, ...]]:
+        """For each sublayer that packs several projections, the rows of each."""
         keys = self.num_kv_heads * self.head_dim
         return {"qkv": (self.num_heads * self.head_dim * (1 + self.output_gate), keys, keys)}
 
@@ -164,7 +165,7 @@ class Attention(nnx.Module):
           pages: a `blocks.Pages`, for inference. `x` is then `[T, features]`, and `positions` is
             needed. The new keys and values are stored in the cache, which is then attended to.
         """
-        branch = x if isinstance(x, Branch) else Branch(promote(x, self.dtype, self.param_dtype))
+        branch = as_branch(self, x)
         cache = None if pages is None else self.cache
         if pages is not None and (cache is None or positions is None):
             raise ValueError("Attention: with pages, call init_cache first, and pass positions")
@@ -213,7 +214,7 @@ def warn_if_fp8_is_too_coarse(module: nnx.Module, cache_dtype: Dtype) -> None:
             continue
         # An adapter holds its projection's bias one level down.
         biases = [m.bias for _, m in nnx.iter_modules(layer.qkv) if isinstance(m, Linear)]
-        parts = np.array(layer.packed_rows()["qkv"]) // layer.shards
+        parts = np.array(layer._packed_rows()["qkv"]) // layer.shards
         is_cached = np.tile(np.repeat([False, True, True], parts), layer.shards)
         suspects: list[Any] = [("key or value bias", bias, is_cached, 8) for bias in biases]
         suspects.append(("key norm's weight", getattr(layer.k_norm, "scale", None), True, 112))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -154,17 +154,10 @@ class DecoderBlock(nnx.Module):
             raise ValueError("DecoderBlock: state_slots is for a block with delta_net")
         given = as_stream(x)
         stream = jax.tree.map(lambda part: promote(part, self.dtype, self.param_dtype), given)
-        forward = _on_a_copy if self.fsdp_axis or (self.remat and pages is None) else _forward
-        stream = forward(
-            self,
-            stream,
-            rope,
-            saturate_indices(positions),
-            as_labels(segment_ids),
-            state_slots,
-            pages,
-        )
-        return same_kind(x, stream)
+        tokens = _Tokens(saturate_indices(positions), as_labels(segment_ids), state_slots, pages)
+        recomputes = pages is None and (self.remat or self.fsdp_axis)
+        forward = _forward_under_remat if recomputes else _forward_with_gathered_weights
+        return same_kind(x, forward(self, stream, rope, tokens))
 
 
 def checked_remat(check: Checker, remat: Any) -> Remat:
@@ -173,21 +166,24 @@ def checked_remat(check: Checker, remat: Any) -> Remat:
     return remat if callable(remat) else bool(remat)
 
 
+class _Tokens(NamedTuple):
+    """The arguments that say where a call's tokens lie."""
+
+    positions: jax.Array | None
+    segment_ids: jax.Array | None
+    state_slots: jax.Array | None
+    pages: blocks.Pages | None
+
+
 def _forward(
-    block: DecoderBlock,
-    stream: blocks.Stream,
-    rope: RotaryEmbedding,
-    positions: jax.Array | None,
-    segment_ids: jax.Array | None,
-    state_slots: jax.Array | None,
-    pages: blocks.Pages | None,
+    block: DecoderBlock, stream: blocks.Stream, rope: RotaryEmbedding, tokens: _Tokens
 ) -> blocks.Stream:
     branch = _branch(stream, block.attention_norm, block.attention_post_norm)
-    context = {"segment_ids": segment_ids, "pages": pages}
+    options = {"segment_ids": tokens.segment_ids, "pages": tokens.pages}
     if block.is_recurrent:
-        stream = _call(block.attention, branch, state_slots=state_slots, **context)
+        stream = _call(block.attention, branch, state_slots=tokens.state_slots, **options)
     else:
-        stream = _call(block.attention, branch, rope, positions, **context)
+        stream = _call(block.attention, branch, rope, tokens.positions, **options)
     branch = _branch(stream, block.feed_forward_norm, block.feed_forward_post_norm)
     return _call(block.feed_forward, branch)
 
@@ -211,30 +207,37 @@ def _call(sublayer: Any, branch: Branch, *args: Any, **options: Any) -> blocks.S
     )
 
 
-def _on_a_copy(
-    block: DecoderBlock, stream: blocks.Stream, rope: RotaryEmbedding, *context: Any
+def _forward_with_gathered_weights(
+    block: DecoderBlock, stream: blocks.Stream, rope: RotaryEmbedding, tokens: _Tokens
 ) -> blocks.Stream:
-    """`_forward` with weights that are gathered first, or under remat, or both."""
-    is_paged, policies = context[-1] is not None, jax.checkpoint_policies
+    """Under FSDP, runs a copy of the block whose weights are whole."""
+    if not block.fsdp_axis:
+        return _forward(block, stream, rope, tokens)
+    copy = nnx.clone(block)
+    # In a loop of steps, XLA would otherwise gather every layer once, and hold them all.
+    gather_in_place(copy, block.fsdp_axis, after=None if tokens.pages is None else stream)
+    stream = _forward(copy, stream, rope, tokens)
+    _keep_changes(block, copy, tokens)
+    return stream
 
-    def forward(copy: DecoderBlock, stream: blocks.Stream, *rest: Any) -> blocks.Stream:
-        gathering = nnx.clone(copy) if block.fsdp_axis else copy
-        # In a loop of steps, XLA would otherwise gather every layer once, and hold them all.
-        gather_in_place(gathering, block.fsdp_axis, after=stream if is_paged else None)
-        stream = _forward(gathering, stream, *rest)
-        nnx.update(copy, nnx.state(gathering, changing))
-        return stream
 
-    # nnx.remat writes every variable back, which Flax forbids for one that `jax.grad` or `jax.jit`
-    # closes over. So it gets copies, and only what a call may change, such as an RNG, is kept.
-    caches = () if is_paged else (PagedCache, RecurrentState)
-    changing = nnx.Not((nnx.Param, QuantizedWeight, ChoiceBias, *caches))
-    if is_paged:
-        return forward(block, stream, rope, *context)
-    block_copy, rope_copy = nnx.clone((block, rope))
+def _forward_under_remat(
+    block: DecoderBlock, stream: blocks.Stream, rope: RotaryEmbedding, tokens: _Tokens
+) -> blocks.Stream:
+    """FSDP needs this even without `remat`, so that the gathered weights are not saved."""
+    policies = jax.checkpoint_policies
     default = policies.nothing_saveable if block.remat else policies.everything_saveable
     policy = block.remat if callable(block.remat) else default
     policy = without_gathers(policy) if block.fsdp_axis else policy
-    stream = nnx.remat(forward, policy=policy)(block_copy, stream, rope_copy, *context)
-    nnx.update(block, nnx.state(block_copy, changing))
+    # nnx.remat writes every variable back, which Flax forbids for one that `jax.grad` or `jax.jit`
+    # closes over. So it gets copies.
+    copy, rope = nnx.clone((block, rope))
+    stream = nnx.remat(_forward_with_gathered_weights, policy=policy)(copy, stream, rope, tokens)
+    _keep_changes(block, copy, tokens)
     return stream
+
+
+def _keep_changes(block: DecoderBlock, copy: DecoderBlock, tokens: _Tokens) -> None:
+    """Takes from a copy whatever the call may have changed, such as a cache or an RNG."""
+    unused = (PagedCache, RecurrentState) if tokens.pages is None else ()
+    nnx.update(block, nnx.state(copy, nnx.Not((nnx.Param, QuantizedWeight, ChoiceBias, *unused))))

@@ -17,9 +17,9 @@ from jaxkernels.blocks._stream import Branch
 from jaxkernels.nnx._layers import (
     Linear,
     RMSNorm,
+    as_branch,
     as_projection,
     default_kernel_init,
-    promote,
     sharded_param,
 )
 from jaxkernels.nnx._variables import RecurrentState
@@ -96,7 +96,7 @@ class GatedDeltaNet(nnx.Module):
             Linear, dtype=dtype, kernel_init=kernel_init, implementation=implementation, **common
         )
         inward = functools.partial(linear, features, sharding=(None, shard_axis))
-        channels, values = sum(self.packed_rows()["in_qkv"]), value_heads * value_dim
+        channels, values = sum(self._packed_rows()["in_qkv"]), value_heads * value_dim
         self.in_qkv = inward(channels, shards=shards)
         self.in_z = inward(values)
         self.in_gates = inward(2 * value_heads, shards=shards)
@@ -114,7 +114,7 @@ class GatedDeltaNet(nnx.Module):
         self.inputs: RecurrentState | None = nnx.data(None)
         self.states: RecurrentState | None = nnx.data(None)
 
-    def packed_rows(self) -> dict[str, tuple[int, ...]]:
+    def _packed_rows(self) -> dict[str, tuple[int, ...]]:
         qkv = (*[self.key_heads * self.key_dim] * 2, self.value_heads * self.value_dim)
         return {"in_qkv": qkv, "conv": qkv, "in_gates": (self.value_heads,) * 2}
 
@@ -130,11 +130,8 @@ class GatedDeltaNet(nnx.Module):
             metadata: dict[str, Any] = {"out_sharding": axes} if self.shard_axis else {}
             return RecurrentState(jnp.zeros((count, *shape), dtype), **metadata)
 
-        shape, dtype = (
-            (self.taps - 1, sum(self.packed_rows()["conv"])),
-            self.dtype or self.param_dtype,
-        )
-        self.inputs = pool(shape, dtype, None, None, self.shard_axis)
+        shape = self.taps - 1, sum(self._packed_rows()["conv"])
+        self.inputs = pool(shape, self.dtype or self.param_dtype, None, None, self.shard_axis)
         matrices = self.value_heads, self.key_dim, self.value_dim
         self.states = pool(matrices, jnp.float32, None, self.shard_axis)
 
@@ -154,7 +151,7 @@ class GatedDeltaNet(nnx.Module):
             are read. `x` is then `[T, features]`, and the stored states are updated.
           state_slots: `[S]`, where each sequence's state is kept. By default the i-th is at i.
         """
-        branch = x if isinstance(x, Branch) else Branch(promote(x, self.dtype, self.param_dtype))
+        branch = as_branch(self, x)
         if pages is None and state_slots is not None:
             raise ValueError("GatedDeltaNet: state_slots needs pages")
         if pages is not None and segment_ids is not None:
@@ -165,7 +162,7 @@ class GatedDeltaNet(nnx.Module):
         gates = project(x, as_projection(self.in_gates), shards=self.shards)
         z = project(x, as_projection(self.in_z))
         if pages is None:
-            heads = self._from_the_start(qkv, gates, as_labels(segment_ids))
+            heads = self._whole_sequences(qkv, gates, as_labels(segment_ids))
         else:
             heads = self._continued(qkv, gates, pages, state_slots)
         heads = jk.rms_norm(
@@ -182,13 +179,13 @@ class GatedDeltaNet(nnx.Module):
 
     def _rule_arguments(self, qkv: jax.Array, gates: jax.Array) -> tuple[jax.Array, ...]:
         """q, k, v, g and beta."""
-        rows, dims = self.packed_rows(), (self.key_dim, self.key_dim, self.value_dim)
+        rows, dims = self._packed_rows(), (self.key_dim, self.key_dim, self.value_dim)
         parts = zip(unpack(qkv, rows["in_qkv"], self.shards), dims, strict=True)
         heads = [part.reshape(*part.shape[:-1], part.shape[-1] // dim, dim) for part, dim in parts]
         b, a = unpack(gates, rows["in_gates"], self.shards)
         return *heads, *net_gates(b, a, self.log_rates.get_value(), self.rate_biases.get_value())
 
-    def _from_the_start(self, qkv: jax.Array, gates: jax.Array, segment_ids: Any) -> Any:
+    def _whole_sequences(self, qkv: jax.Array, gates: jax.Array, segment_ids: Any) -> Any:
         options: dict[str, Any] = dict(segment_ids=segment_ids, implementation=self.implementation)
         qkv = jk.causal_conv1d(qkv, self.conv.weight.get_value(), activation="silu", **options)
         return jk.gated_delta_rule(*self._rule_arguments(qkv, gates), normalize_qk=True, **options)
@@ -213,7 +210,8 @@ class GatedDeltaNet(nnx.Module):
             qkv, self.conv.weight.get_value(), self.inputs.get_value(), activation="silu", **options
         )
         options["states"] = self.states.get_value()
-        if self.shard_axis is None and self.shards == 1:  # Nothing of XLA's then ends a fused call.
+        if self.shard_axis is None and self.shards == 1:
+            # This form computes the gates itself, so that no XLA op interrupts a fused step.
             rates = self.log_rates.get_value(), self.rate_biases.get_value()
             heads, states = gated_delta_net_step(qkv, gates, *rates, **options)
         else:

@@ -15,6 +15,7 @@ from jaxkernels.blocks._stream import Branch
 from jaxkernels.nnx._feed_forward import FeedForward
 from jaxkernels.nnx._layers import (
     Linear,
+    as_branch,
     as_projection,
     default_kernel_init,
     promote,
@@ -67,7 +68,7 @@ class Experts(nnx.Module):
     ((4, 64, 16), (5, 16))
     """
 
-    load: RouterLoad | None = None  # A layer that is given one fills it in when it is called.
+    _router_load: RouterLoad | None = None  # `Decoder.loss` sets it, and a call fills it in.
 
     def __init__(
         self,
@@ -135,23 +136,21 @@ class Experts(nnx.Module):
             )
             self.shared = FeedForward(features, shared_features, **common)
 
-    def packed_rows(self) -> dict[str, tuple[int, ...]]:
+    def _packed_rows(self) -> dict[str, tuple[int, ...]]:
         return {"gate_up_stack": (self.hidden_features,) * 2}
 
     def __call__(self, x: jax.Array | Branch) -> Any:
         """From `[..., features]` to the same shape."""
-        branch = x if isinstance(x, Branch) else Branch(promote(x, self.dtype, self.param_dtype))
+        branch = as_branch(self, x)
         normed = branch.normed()
         logits, weights, ids = self._route(normed)
-        if self.load is not None:
-            self.load.set_value(self._load(logits, ids))
+        if self._router_load is not None:
+            self._router_load.set_value(self._load(logits, ids))
         added = branch.residual if branch.post_norm is None else None
         if self.shared is not None:
             added = self._with_shared(self.shared, normed, added)
-        (gate_up, gate_up_bias), (down, down_bias) = (
-            self.gate_up_stack.values(),
-            self.down_stack.values(),
-        )
+        gate_up, gate_up_bias = self.gate_up_stack.values()
+        down, down_bias = self.down_stack.values()
         y = jk.experts(
             normed,
             gate_up,

@@ -11,7 +11,7 @@ from flax.typing import Dtype, Initializer
 from jaxkernels import blocks
 from jaxkernels._core import Checker, Implementation
 from jaxkernels.blocks._stream import Branch
-from jaxkernels.nnx._layers import Linear, as_projection, default_kernel_init, promote
+from jaxkernels.nnx._layers import Linear, as_branch, as_projection, default_kernel_init
 from jaxkernels.ops.swiglu import Activation, coefficients
 
 
@@ -72,13 +72,13 @@ class FeedForward(nnx.Module):
         )
         self.down = linear(hidden_features, features, sharding=(shard_axis, None))
 
-    def packed_rows(self) -> dict[str, tuple[int, ...]]:
+    def _packed_rows(self) -> dict[str, tuple[int, ...]]:
         return {"gate_up": (self.down.in_features,) * 2}
 
     def __call__(self, x: jax.Array | Branch) -> Any:
         """From `[..., features]` to the same shape."""
         return blocks.gated_mlp(
-            x if isinstance(x, Branch) else promote(x, self.dtype, self.param_dtype),
+            as_branch(self, x),
             blocks.FeedForwardWeights(as_projection(self.gate_up), as_projection(self.down)),
             shards=self.shards,
             implementation=self.implementation,

@@ -18,11 +18,11 @@ from jaxkernels.nnx._layers import (
     Linear,
     RMSNorm,
     RotaryEmbedding,
+    as_branch,
     as_norm,
     as_projection,
     default_kernel_init,
     keeps_call,
-    promote,
 )
 from jaxkernels.nnx._variables import PagedCache
 
@@ -132,7 +132,7 @@ class LatentAttention(nnx.Module):
 
         `rope` must have the layer's `rotary_dim`.
         """
-        branch = x if isinstance(x, Branch) else Branch(promote(x, self.dtype, self.param_dtype))
+        branch = as_branch(self, x)
         if pages is not None and (self.cache is None or positions is None):
             raise ValueError(
                 "LatentAttention: with pages, call init_cache first, and pass positions"
@@ -174,7 +174,7 @@ class LatentAttention(nnx.Module):
         )
 
     def _expanded(self, q: jax.Array, latent: jax.Array, shared: jax.Array, ids: Any) -> Any:
-        """With every head's keys and values."""
+        """For training: makes every head's keys and values, and attends to those."""
         both = self._project(latent, self.kv_up).reshape(
             *q.shape[:-1], self.plain_dim + self.value_dim
         )
@@ -185,7 +185,10 @@ class LatentAttention(nnx.Module):
         )
 
     def _absorbed(self, q: jax.Array, rows: jax.Array, pages: blocks.Pages) -> jax.Array:
-        """q · (Wk c) is (Wkᵀ q) · c, and Σ p · Wv c is Wv Σ p · c, so `c` is all that is read."""
+        """For inference: attends to the cached latents `c` themselves.
+
+        q · (Wk c) is (Wkᵀ q) · c, and Σ p · Wv c is Wv Σ p · c.
+        """
         assert self.cache is not None
         options: dict[str, Any] = {"implementation": self.implementation}
         cache = jk.write_latent(self.cache.get_value(), rows, pages.slots, **options)

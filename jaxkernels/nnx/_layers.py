@@ -14,7 +14,7 @@ import jaxkernels as jk
 from jaxkernels import blocks
 from jaxkernels._core import Implementation
 from jaxkernels._flax import rms_norm_kernel_applies
-from jaxkernels.blocks._stream import Norm
+from jaxkernels.blocks._stream import Branch, Norm
 from jaxkernels.nnx._adapters import adapted
 from jaxkernels.nnx._variables import RopeTable
 
@@ -218,6 +218,11 @@ def as_projection(layer: Any) -> blocks.Projection:
 def promote(x: jax.Array, dtype: Dtype | None, param_dtype: Dtype) -> jax.Array:
     """Flax's rule: compute in `dtype`, or else in the wider of the input's and the weights'."""
     return jnp.asarray(x, jnp.result_type(x, param_dtype) if dtype is None else dtype)
+
+
+def as_branch(layer: Any, x: jax.Array | Branch) -> Branch:
+    """A user gives a layer an array. `DecoderBlock` gives it the norm and the residual too."""
+    return x if isinstance(x, Branch) else Branch(promote(x, layer.dtype, layer.param_dtype))
 
 
 def sharded_param(value: Any, axes: tuple[str | None, ...]) -> nnx.Param:

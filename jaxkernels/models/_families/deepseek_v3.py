@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxkernels.models._config import MAX_EXPERTS, MAX_HEAD_DIM, MAX_WIDTH, Config
 from jaxkernels.models._families import mixture, qwen3_moe
-from jaxkernels.models._families.family import Blueprint, Family, Layer, Rope, Stored
+from jaxkernels.models._families.family import Blueprint, Family, Format, Layer, Rope, Stored
 from jaxkernels.models._formats import gguf_config, stacks, transformers_config
 from jaxkernels.models._formats.settings import Settings
 from jaxkernels.models._formats.tensor import Tensor
@@ -49,8 +49,8 @@ _SETTINGS: dict[str, tuple[str, str, Any]] = {
     "renormalize": ("norm_topk_prob", "expert_weights_norm", True),
     "scale": ("routed_scaling_factor", "expert_weights_scale", 2.5),
 }
-OWN = {name: default for name, (_, _, default) in _SETTINGS.items()}
-_MAY_BE_NONE = "q_rank", "dense_layers", "shared_experts"
+OWN: dict[str, Any] = {name: default for name, (_, _, default) in _SETTINGS.items()}
+_MAY_BE_ZERO = "q_rank", "dense_layers", "shared_experts"
 _SOFTMAX, _SIGMOID = 1, 2  # in GGUF
 
 
@@ -80,14 +80,14 @@ def describe(config: Config, **own: Any) -> Blueprint:
     return Blueprint(layers=layers, ropes={"rope": rope})
 
 
-def _read_own(settings: Settings, column: int) -> dict[str, Any]:
-    """Those that have a key in this column of `_SETTINGS`."""
+def _read_own(settings: Settings, format: Format) -> dict[str, Any]:
+    """Those of `_SETTINGS` that this format has a key for."""
     own = {}
-    for name, entry in _SETTINGS.items():
-        key, kind = entry[column], type(entry[2])
+    for name, (json_key, gguf_key, default) in _SETTINGS.items():
+        key, kind = gguf_key if format == "gguf" else json_key, type(default)
         if not key:
             continue
-        if name in _MAY_BE_NONE and not settings.get(key, int, 0):
+        if name in _MAY_BE_ZERO and not settings.get(key, int, 0):
             own[name] = 0
         elif kind is bool:
             own[name] = settings.get(key, bool, False)
@@ -119,33 +119,29 @@ def from_transformers(settings: Settings) -> Config:
         settings.only(key, value)
     settings.ignore("ep_size", "aux_loss_alpha", "seq_aux", "output_router_logits", "qk_head_dim")
     settings.ignore("num_nextn_predict_layers", "num_mtp_layers")
-    config, has_bias = (
-        transformers_config.read_config(settings),
-        settings.get("attention_bias", bool, False),
-    )
+    config = transformers_config.read_config(settings)
     settings.only("num_key_value_heads", config.num_heads)
     return dataclasses.replace(
         config,
         head_dim=settings.positive("qk_rope_head_dim", int, 64, limit=MAX_HEAD_DIM),
         hidden_features=settings.positive("moe_intermediate_size", int, 2048, limit=MAX_WIDTH),
-        qkv_bias=has_bias,
-        out_bias=has_bias,
-        family_settings=tuple(sorted(_read_own(settings, 0).items())),
+        **transformers_config.read_attention_biases(settings),
+        family_settings=tuple(sorted(_read_own(settings, "transformers").items())),
     )
 
 
 def arrange(tensors: dict[str, Tensor], origin: object) -> None:
-    """A further layer, known by its `eh_proj`, guesses the token after the next."""
-    guessing = tuple(
+    """A layer with an `eh_proj` is for multi-token prediction, and is left out."""
+    skipped = tuple(
         name.removesuffix("eh_proj.weight") for name in tensors if name.endswith(".eh_proj.weight")
     )
-    for name in [name for name in tensors if name.startswith(guessing)]:
+    for name in [name for name in tensors if name.startswith(skipped)]:
         del tensors[name]
     qwen3_moe.arrange(tensors, origin)
 
 
 def to_transformers(config: Config) -> dict[str, Any]:
-    own = mixture.own_settings(config, OWN)
+    own = OWN | dict(config.family_settings)
     return transformers_config.write_config(config, "DeepseekV3ForCausalLM") | {
         **{key: own[name] for name, (key, *_) in _SETTINGS.items()},
         "q_lora_rank": own["q_rank"] or None,
@@ -172,13 +168,13 @@ def from_gguf(settings: Settings, tensors: dict[str, Tensor]) -> Config:
         for key in ("attention.key_length", "attention.value_length")
     )
     settings.values |= dict.fromkeys(("attention.key_length", "attention.value_length"), rotary_dim)
-    config = gguf_config.without_guessing_layers(
+    config = gguf_config.without_mtp_layers(
         settings, tensors, gguf_config.read_config(settings, tensors)
     )
     scaling = dict(config.rope_scaling)
     if (growth := settings.get("rope.scaling.yarn_log_multiplier", float, 0)) and scaling:
         scaling |= dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * growth, 6))
-    own = _read_own(settings, 1) | {"plain_dim": key_dim - rotary_dim, "value_dim": value_dim}
+    own = _read_own(settings, "gguf") | {"plain_dim": key_dim - rotary_dim, "value_dim": value_dim}
     mixture.split_gguf_gate_up(tensors)
     for name in [name for name in tensors if name.endswith(".attn_k_b.weight")]:
         _join_heads(tensors, name, settings.origin)
@@ -200,7 +196,7 @@ def _join_heads(tensors: dict[str, Tensor], name: str, origin: object) -> None:
             f"{origin}: tensor {name} needs a tensor {other} of the same heads and rank"
         )
     shape = keys.shape[0] * (keys.shape[2] + values.shape[1]), keys.shape[1]
-    read = functools.partial(_joined, stacks.dequantized(keys), stacks.dequantized(values))
+    read = functools.partial(_joined, keys.dequantized(), values.dequantized())
     tensors[name.replace("_k_b", "_kv_b")] = Tensor(
         name, shape, read, None if keys.qtype else keys.dtype
     )

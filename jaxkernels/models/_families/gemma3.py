@@ -94,12 +94,10 @@ def from_transformers(settings: Settings) -> Config:
         "local_rope_scaling": local_scaling,
         "logit_softcap": settings.positive("final_logit_softcapping", float, None),
     }
-    has_bias = settings.get("attention_bias", bool, False)
     return dataclasses.replace(
         config,
         qk_norm=True,
-        qkv_bias=has_bias,
-        out_bias=has_bias,
+        **transformers_config.read_attention_biases(settings),
         windows=transformers_config.read_windows(
             settings, window, config.num_layers, slides=lambda layer: (layer + 1) % period > 0
         ),

@@ -21,7 +21,7 @@ TENSORS = mixture.tensors("mlp.router", "mlp.experts.gate_up_proj", "mlp.experts
     "layers.*.attention.sinks": Stored("self_attn.sinks", "attn_sinks.weight"),
     "layers.*.feed_forward_norm": Stored("post_attention_layernorm", "post_attention_norm"),
 }
-OWN = {"num_experts": 128, "top_k": 4, "swiglu_limit": 7.0, "swiglu_alpha": 1.702}
+OWN: dict[str, Any] = {"num_experts": 128, "top_k": 4, "swiglu_limit": 7.0, "swiglu_alpha": 1.702}
 _YARN = dict(rope_type="yarn", factor=32.0, truncate=False, original_max_position_embeddings=4096)
 _EXPERTS = re.compile(r"(.*\.experts\.(gate_up|down)_proj)(|_bias|_blocks|\.weight|\.bias)")
 
@@ -56,14 +56,10 @@ def from_transformers(settings: Settings) -> Config:
     own |= {
         key: settings.positive(key, float, OWN[key]) for key in ("swiglu_limit", "swiglu_alpha")
     }
-    window, has_bias = (
-        settings.positive("sliding_window", int, None),
-        settings.get("attention_bias", bool, True),
-    )
+    window = settings.positive("sliding_window", int, None)
     return dataclasses.replace(
         config,
-        qkv_bias=has_bias,
-        out_bias=has_bias,
+        **transformers_config.read_attention_biases(settings, default=True),
         windows=transformers_config.read_windows(
             settings, window, config.num_layers, lambda i: i % 2 == 0
         ),
@@ -83,9 +79,9 @@ def arrange(tensors: dict[str, Tensor], origin: object) -> None:
             tensor = stacks.from_mxfp4(tensor, tensors.pop(f"{module}_scales", None), origin)
         elif not form:
             shape = (*tensor.shape[:-2], *tensor.shape[:-3:-1])
-            tensor = stacks.changed(tensor, shape, lambda matrices: matrices.swapaxes(1, 2))
+            tensor = tensor.mapped(shape, lambda matrices: matrices.swapaxes(1, 2))
         if part == "gate_up":
-            tensor = stacks.changed(tensor, tensor.shape, _gate_first)
+            tensor = tensor.mapped(tensor.shape, _gate_first)
         tensors[module + (".bias" if form.endswith("bias") else ".weight")] = tensor
 
 
@@ -116,10 +112,8 @@ def from_gguf(settings: Settings, tensors: dict[str, Tensor]) -> Config:
 
 
 def to_transformers(config: Config) -> dict[str, Any]:
-    own, settings = (
-        mixture.own_settings(config, OWN),
-        transformers_config.write_config(config, "GptOssForCausalLM"),
-    )
+    own = OWN | dict(config.family_settings)
+    settings = transformers_config.write_config(config, "GptOssForCausalLM")
     return settings | {
         **mixture.write_counts(own),
         **transformers_config.write_windows(config),

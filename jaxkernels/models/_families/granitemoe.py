@@ -23,7 +23,7 @@ _FACTORS = {
     "attention_multiplier": "attention.scale",
     "logits_scaling": "logit_scale",
 }
-OWN = {"num_experts": 8, "top_k": 2, **dict.fromkeys(_FACTORS, 1.0)}
+OWN: dict[str, Any] = {"num_experts": 8, "top_k": 2, **dict.fromkeys(_FACTORS, 1.0)}
 
 
 def describe(
@@ -54,11 +54,9 @@ def from_transformers(settings: Settings) -> Config:
     own = mixture.read_counts(settings, 8, 2) | {
         key: settings.positive(key, float, 1.0) for key in _FACTORS
     }
-    has_bias = settings.get("attention_bias", bool, False)
     return dataclasses.replace(
         transformers_config.read_config(settings),
-        qkv_bias=has_bias,
-        out_bias=has_bias,
+        **transformers_config.read_attention_biases(settings),
         family_settings=tuple(own.items()),
     )
 
@@ -83,7 +81,7 @@ def from_gguf(settings: Settings, tensors: dict[str, Tensor]) -> Config:
 
 
 def to_transformers(config: Config) -> dict[str, Any]:
-    own = mixture.own_settings(config, OWN)
+    own = OWN | dict(config.family_settings)
     return transformers_config.write_config(config, "GraniteMoeForCausalLM") | {
         **mixture.write_counts(own),
         **{key: own[key] for key in _FACTORS},

@@ -39,11 +39,9 @@ def describe(config: Config, rotary_dim: int | None = None) -> Blueprint:
 def from_transformers(settings: Settings) -> Config:
     settings.set_defaults(eos_token_id=2)
     config = transformers_config.read_config(settings)
-    has_bias = settings.get("attention_bias", bool, False)
     return dataclasses.replace(
         config,
-        qkv_bias=has_bias,
-        out_bias=has_bias,
+        **transformers_config.read_attention_biases(settings),
         mlp_bias=settings.get("mlp_bias", bool, False),
         windows=transformers_config.read_windows(settings, None, config.num_layers),
     )

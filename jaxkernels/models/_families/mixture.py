@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from jaxkernels.models._config import MAX_EXPERTS, Config
+from jaxkernels.models._config import MAX_EXPERTS
 from jaxkernels.models._families import llama
 from jaxkernels.models._families.family import Stored
-from jaxkernels.models._formats import stacks
 from jaxkernels.models._formats.settings import Settings
-from jaxkernels.models._formats.tensor import Tensor
+from jaxkernels.models._formats.tensor import Tensor, split_rows
 
 
 def tensors(router: str, gate_up: str, down: str) -> dict[str, Stored]:
@@ -29,9 +28,7 @@ def shared_tensors(module: str) -> dict[str, Stored]:
 
 
 def split_gguf_gate_up(tensors: dict[str, Tensor]) -> None:
-    stacks.split_rows(
-        tensors, "ffn_gate_up_exps.weight", ("ffn_gate_exps.weight", "ffn_up_exps.weight")
-    )
+    split_rows(tensors, "ffn_gate_up_exps.weight", ("ffn_gate_exps.weight", "ffn_up_exps.weight"))
 
 
 def _counts(settings: Settings, experts_key: str, chosen_key: str) -> dict[str, Any]:
@@ -51,10 +48,6 @@ def read_counts(settings: Settings, experts: int, chosen: int) -> dict[str, Any]
 
 def read_gguf_counts(settings: Settings) -> dict[str, Any]:
     return _counts(settings, "expert_count", "expert_used_count")
-
-
-def own_settings(config: Config, defaults: dict[str, Any]) -> dict[str, Any]:
-    return defaults | dict(config.family_settings)
 
 
 def write_counts(own: dict[str, Any], key: str = "num_local_experts") -> dict[str, Any]:

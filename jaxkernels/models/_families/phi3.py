@@ -37,13 +37,12 @@ def from_transformers(settings: Settings) -> Config:
     rope = transformers_config.rope_section(settings)
     if rope.values.get("rope_type", rope.values.get("type")) in ("su", "yarn"):  # its old names
         rope.values["rope_type"] = "longrope"
-    share = settings.positive("partial_rotary_factor", float, 1.0, limit=1)
-    share = rope.positive("partial_rotary_factor", float, share, limit=1)
+    fraction = transformers_config.read_rotary_fraction(settings, rope, 1.0)
 
     config = transformers_config.read_config(settings, rope)
     window = settings.positive("sliding_window", int, None)
     windows = transformers_config.read_windows(settings, window, config.num_layers)
-    rotary_dim = _checked(int(config.head_dim * share), settings.name("partial_rotary_factor"))
+    rotary_dim = _checked(int(config.head_dim * fraction), settings.name("partial_rotary_factor"))
     return dataclasses.replace(
         config, windows=windows, family_settings=(("rotary_dim", rotary_dim),)
     )

@@ -6,7 +6,7 @@ from typing import Any
 from jaxkernels.models._config import Config
 from jaxkernels.models._families import llama, qwen2
 from jaxkernels.models._families.family import Family
-from jaxkernels.models._formats import gguf_config
+from jaxkernels.models._formats import gguf_config, transformers_config
 from jaxkernels.models._formats.settings import Settings
 from jaxkernels.models._formats.tensor import Tensor
 
@@ -14,8 +14,9 @@ from jaxkernels.models._formats.tensor import Tensor
 def from_transformers(settings: Settings) -> Config:
     settings.set_defaults(head_dim=128)
     config = qwen2.read_without_biases(settings)
-    has_bias = settings.get("attention_bias", bool, False)
-    return dataclasses.replace(config, qk_norm=True, qkv_bias=has_bias, out_bias=has_bias)
+    return dataclasses.replace(
+        config, qk_norm=True, **transformers_config.read_attention_biases(settings)
+    )
 
 
 def from_gguf(settings: Settings, tensors: dict[str, Tensor]) -> Config:

@@ -9,9 +9,9 @@ from jaxkernels.arrays.block_formats import FORMATS
 from jaxkernels.models._config import MAX_HEAD_DIM, MAX_HEADS, Config
 from jaxkernels.models._families import llama
 from jaxkernels.models._families.family import Blueprint, Family, Layer, Stored
-from jaxkernels.models._formats import gguf_config, stacks, transformers_config
+from jaxkernels.models._formats import gguf_config, transformers_config
 from jaxkernels.models._formats.settings import Settings
-from jaxkernels.models._formats.tensor import Tensor
+from jaxkernels.models._formats.tensor import Tensor, split_rows
 
 _NET = {
     "in_qkv": ("in_proj_qkv", "attn_qkv"),
@@ -36,7 +36,9 @@ _SIZES = {
     "taps": ("linear_conv_kernel_dim", 4, 8),
 }
 # By default, every fourth layer attends, and RoPE turns a quarter of a head.
-OWN = {"attention_layers": None, "rotary_dim": None} | {k: v[1] for k, v in _SIZES.items()}
+OWN: dict[str, Any] = {"attention_layers": None, "rotary_dim": None} | {
+    k: v[1] for k, v in _SIZES.items()
+}
 _KINDS = "linear_attention", "full_attention"
 
 
@@ -85,8 +87,7 @@ def from_transformers(settings: Settings) -> Config:
     settings.ignore("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
     rope = transformers_config.rope_section(settings)
     rope.ignore("mrope_section", "mrope_interleaved")  # Text has one position on all three axes.
-    share = settings.positive("partial_rotary_factor", float, 0.25, limit=1)
-    share = rope.positive("partial_rotary_factor", float, share, limit=1)
+    fraction = transformers_config.read_rotary_fraction(settings, rope, 0.25)
     config = transformers_config.read_config(settings, rope)
 
     usual = _attending(config, None, settings.positive("full_attention_interval", int, 4))
@@ -98,12 +99,11 @@ def from_transformers(settings: Settings) -> Config:
             f"{settings.name('layer_types')} must hold one of {_KINDS} for each of the "
             f"{config.num_layers} layers, got {kinds!r:.80}"
         )
-    has_bias = settings.get("attention_bias", bool, False)
     return _with_own(
-        dataclasses.replace(config, qkv_bias=has_bias, out_bias=has_bias),
+        dataclasses.replace(config, **transformers_config.read_attention_biases(settings)),
         settings.origin,
         attention_layers=tuple(i for i, kind in enumerate(kinds) if kind == _KINDS[1]),
-        rotary_dim=int(config.head_dim * share),
+        rotary_dim=int(config.head_dim * fraction),
         **{
             k: settings.positive(key, int, usual, limit=most)
             for k, (key, usual, most) in _SIZES.items()
@@ -114,7 +114,7 @@ def from_transformers(settings: Settings) -> Config:
 def arrange(tensors: dict[str, Tensor], origin: object) -> None:
     for name, tensor in tensors.items():
         if name.endswith(".conv1d.weight") and tensor.shape[1:-1] == (1,):
-            tensors[name] = stacks.changed(tensor, tensor.shape[::2], lambda taps: taps[:, 0])
+            tensors[name] = tensor.mapped(tensor.shape[::2], lambda taps: taps[:, 0])
 
 
 def to_stored(name: str, rows: np.ndarray) -> dict[str, np.ndarray]:
@@ -122,7 +122,7 @@ def to_stored(name: str, rows: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def to_transformers(config: Config) -> dict[str, Any]:
-    own: dict[str, Any] = OWN | dict(config.family_settings)
+    own = OWN | dict(config.family_settings)
     rotary_dim = own["rotary_dim"] or config.head_dim // 4
     attending = _attending(config, own["attention_layers"])
     return transformers_config.write_config(config, "Qwen3_5ForCausalLM", rotary_dim) | {
@@ -136,7 +136,7 @@ def to_transformers(config: Config) -> dict[str, Any]:
 def from_gguf(settings: Settings, tensors: dict[str, Tensor]) -> Config:
     settings.ignore("rope.dimension_sections")
     rotary_dim = settings.positive("rope.dimension_count", int)
-    config = gguf_config.without_guessing_layers(
+    config = gguf_config.without_mtp_layers(
         settings, tensors, gguf_config.read_config(settings, tensors)
     )
     usual = _attending(config, None, settings.positive("full_attention_interval", int, 4))
@@ -155,14 +155,12 @@ def from_gguf(settings: Settings, tensors: dict[str, Tensor]) -> Config:
         config, settings.origin, attention_layers=usual, rotary_dim=rotary_dim, **sizes
     )
     channels = 2 * sizes["key_heads"] * sizes["key_dim"] + value_heads * sizes["value_dim"]
-    stacks.split_rows(
-        tensors, "attn_qkv_gate.weight", ("attn_qkv.weight", "attn_gate.weight"), channels
-    )
-    stacks.split_rows(tensors, "ssm_beta_alpha.weight", ("ssm_beta.weight", "ssm_alpha.weight"))
+    split_rows(tensors, "attn_qkv_gate.weight", ("attn_qkv.weight", "attn_gate.weight"), channels)
+    split_rows(tensors, "ssm_beta_alpha.weight", ("ssm_beta.weight", "ssm_alpha.weight"))
     for name, tensor in tensors.items():  # A block that holds parts of two heads cannot be moved.
         is_mixed = tensor.qtype and sizes["value_dim"] % FORMATS[tensor.qtype].block_size
         if name.endswith(".ssm_out.weight") and is_mixed and value_heads > sizes["key_heads"]:
-            tensors[name] = stacks.dequantized(tensor)
+            tensors[name] = tensor.dequantized()
     return config
 
 

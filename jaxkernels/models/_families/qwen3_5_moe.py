@@ -18,7 +18,7 @@ TENSORS = {
     **mixture.shared_tensors("mlp.shared_expert"),
     "layers.*.feed_forward.shared_gate": Stored("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
 }
-OWN = qwen3_5.OWN | {"num_experts": 256, "top_k": 8, "shared_features": 512}
+OWN: dict[str, Any] = qwen3_5.OWN | {"num_experts": 256, "top_k": 8, "shared_features": 512}
 
 
 def describe(
@@ -58,7 +58,7 @@ def to_stored(name: str, rows: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def to_transformers(config: Config) -> dict[str, Any]:
-    own, dense = mixture.own_settings(config, OWN), qwen3_5.to_transformers(config)
+    own, dense = OWN | dict(config.family_settings), qwen3_5.to_transformers(config)
     return dense | {
         **mixture.write_counts(own, "num_experts"),
         "architectures": ["Qwen3_5MoeForCausalLM"],
@@ -73,7 +73,7 @@ def from_gguf(settings: Settings, tensors: dict[str, Tensor]) -> Config:
     mixture.split_gguf_gate_up(tensors)
     for name, tensor in tensors.items():
         if name.endswith(".ffn_gate_inp_shexp.weight") and len(tensor.shape) == 1:
-            tensors[name] = stacks.changed(tensor, (1, *tensor.shape), np.atleast_2d)
+            tensors[name] = tensor.mapped((1, *tensor.shape), np.atleast_2d)
     shared = settings.positive("expert_shared_feed_forward_length", int, limit=MAX_WIDTH)
     counts = mixture.read_gguf_counts(settings)
     return _with_experts(qwen3_5.from_gguf(settings, tensors), width, shared, counts)

@@ -8,12 +8,12 @@ from jaxkernels.models._families import llama, mixture, qwen3
 from jaxkernels.models._families.family import Blueprint, Family
 from jaxkernels.models._formats import stacks, transformers_config
 from jaxkernels.models._formats.settings import Settings
-from jaxkernels.models._formats.tensor import Tensor
+from jaxkernels.models._formats.tensor import Tensor, split_rows
 
 TENSORS = mixture.tensors(
     "mlp.gate", "mlp.experts.gate_proj mlp.experts.up_proj", "mlp.experts.down_proj"
 )
-OWN = {
+OWN: dict[str, Any] = {
     "num_experts": 128,
     "top_k": 8,
     "renormalize": True,
@@ -46,23 +46,19 @@ def from_transformers(settings: Settings) -> Config:
     settings.ignore("sliding_window")
     slides = settings.get("use_sliding_window", bool, False)
     window = settings.positive("sliding_window", int, None) if slides else None
-    step, listed = (
-        settings.positive("decoder_sparse_step", int, 1),
-        settings.get("mlp_only_layers", list, []),
-    )
+    step = settings.positive("decoder_sparse_step", int, 1)
+    listed = settings.get("mlp_only_layers", list, [])
     dense = tuple(i for i in range(config.num_layers) if i in listed or (i + 1) % step)
     own = mixture.read_counts(settings, 128, 8) | {
         "renormalize": settings.get("norm_topk_prob", bool, False),
         "dense_layers": dense,
         "dense_features": config.hidden_features if dense else None,
     }
-    has_bias = settings.get("attention_bias", bool, False)
     return dataclasses.replace(
         config,
         hidden_features=settings.positive("moe_intermediate_size", int, limit=MAX_WIDTH),
         qk_norm=True,
-        qkv_bias=has_bias,
-        out_bias=has_bias,
+        **transformers_config.read_attention_biases(settings),
         windows=window and (window,) * config.num_layers,
         family_settings=tuple(own.items()),
     )
@@ -75,7 +71,7 @@ def arrange(tensors: dict[str, Tensor], origin: object) -> None:
         if name.endswith(".experts.down_proj"):
             tensors[f"{name}.weight"] = tensors.pop(name)
     halves = "experts.gate_proj.weight", "experts.up_proj.weight"
-    stacks.split_rows(tensors, "experts.gate_up_proj", halves)
+    split_rows(tensors, "experts.gate_up_proj", halves)
 
 
 def from_gguf(settings: Settings, tensors: dict[str, Tensor]) -> Config:
@@ -89,7 +85,7 @@ def from_gguf(settings: Settings, tensors: dict[str, Tensor]) -> Config:
 
 
 def to_transformers(config: Config) -> dict[str, Any]:
-    own, windows = mixture.own_settings(config, OWN), transformers_config.write_windows(config)
+    own, windows = OWN | dict(config.family_settings), transformers_config.write_windows(config)
     return transformers_config.write_config(config, "Qwen3MoeForCausalLM") | {
         **mixture.write_counts(own, "num_experts"),
         "intermediate_size": own["dense_features"] or config.hidden_features,

@@ -69,10 +69,8 @@ def read_config(settings: Settings, tensors: dict[str, Tensor], own_rope: bool =
     )
 
 
-def without_guessing_layers(
-    settings: Settings, tensors: dict[str, Tensor], config: Config
-) -> Config:
-    """A file's last layers may be for guessing further tokens. Their tensors are removed."""
+def without_mtp_layers(settings: Settings, tensors: dict[str, Tensor], config: Config) -> Config:
+    """A file's last layers may be for multi-token prediction. Their tensors are removed."""
     if not settings.get("nextn_predict_layers", int, 0):
         return config
     count = config.num_layers - settings.positive(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxkernels.models._formats import source as _source
-from jaxkernels.models._formats import transformers, writing
+from jaxkernels.models._formats import transformers, transformers_config, writing
 from jaxkernels.models._formats.settings import Settings
 from jaxkernels.models._formats.tensor import Tensor
 
@@ -33,7 +33,7 @@ class Factors(NamedTuple):
     scale: float
 
 
-def parts_of(source: _source.Source) -> tuple[_source.Source, bool]:
+def find_base_model(source: _source.Source) -> tuple[_source.Source, bool]:
     """The model that a source stands for, and whether the source holds an adapter for that."""
     if _source.is_gguf(source):
         return source, False
@@ -53,9 +53,11 @@ def read(source: _source.Source) -> tuple[dict[str, Factors], list[str]]:
     """Each adapter by the name of its module, and any warnings."""
     path = _source.folder(source, [SETTINGS]) / SETTINGS
     settings = Settings(_source.read_json(path), path)
-    alpha, is_stabilised = settings.positive("lora_alpha", float, 8.0), _check(settings)
+    alpha = settings.positive("lora_alpha", float, 8.0)
+    is_stabilised = settings.get("use_rslora", bool, False)
     pattern = settings.section("alpha_pattern")
     alphas = {key: pattern.positive(key, float) for key in pattern.values}
+    _refuse_other_methods(settings)
 
     pairs: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
     for tensor in transformers.stored_tensors(source, [_WEIGHTS]):
@@ -78,23 +80,17 @@ def read(source: _source.Source) -> tuple[dict[str, Factors], list[str]]:
     return adapters, settings.warnings
 
 
-def _check(settings: Settings) -> bool:
-    """Refuses all but plain LoRA. Returns whether scales divide by the rank's root."""
+def _refuse_other_methods(settings: Settings) -> None:
+    """Any setting that is left, and is not null, false or empty, asks for more than LoRA."""
     settings.only("peft_type", "LORA")
     settings.only("bias", "none")
     # The others, such as PiSSA's, change the base model's weights too.
     settings.only("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
-    if settings.get("lora_dropout", float, 0):
-        settings.warnings.append(
-            f"{settings.name('lora_dropout')} has no effect: there is no dropout here, in "
-            "training either"
-        )
-    is_stabilised = settings.get("use_rslora", bool, False)
-    settings.ignore("alpha_pattern", *_HARMLESS)
+    transformers_config.warn_of_dropout(settings, "lora_dropout")
+    settings.ignore(*_HARMLESS)
     for key in settings.unread():
         if settings.values[key]:
             settings.only(key)
-    return is_stabilised
 
 
 def _matches(settings: Settings, key: str, name: str) -> bool:

@@ -3,20 +3,18 @@
 import functools
 import operator
 import re
-from collections.abc import Callable
 
 import numpy as np
 
 from jaxkernels.models._formats.tensor import Tensor
 
-Tensors = dict[str, Tensor]
-
 _OF_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})\.(\w+\.weight)")
 _STACK = re.compile(r"(.*\.experts)\.(\w+\.weight)")
 _MXFP4_RUN, _MXFP4_BYTES = 32, 16
+_form = operator.attrgetter("shape", "qtype", "scale_columns")
 
 
-def join_experts(tensors: Tensors, origin: object) -> None:
+def join_experts(tensors: dict[str, Tensor], origin: object) -> None:
     """`experts.0.x.weight`, `experts.1.x.weight` and so on become `experts.x.weight`."""
     stacks: dict[tuple[str, str], dict[int, Tensor]] = {}
     for found in filter(None, map(_OF_ONE_EXPERT.fullmatch, list(tensors))):
@@ -26,11 +24,7 @@ def join_experts(tensors: Tensors, origin: object) -> None:
             raise ValueError(f"{origin}: tensor {start}.{min(missing)}.{end} is missing")
         first, *_ = experts = [by_number[number] for number in range(len(by_number))]
         for other in experts:
-            if (other.shape, other.qtype, other.scale_columns) != (
-                first.shape,
-                first.qtype,
-                first.scale_columns,
-            ):
+            if _form(other) != _form(first):
                 raise ValueError(
                     f"{origin}: tensors {first.name} and {other.name} differ in shape or type"
                 )
@@ -50,39 +44,6 @@ def split_experts(name: str, rows: np.ndarray) -> dict[str, np.ndarray]:
     if not (found := _STACK.fullmatch(name)):
         return {name: rows}
     return {f"{found[1]}.{number}.{found[2]}": matrix for number, matrix in enumerate(rows)}
-
-
-def changed(
-    tensor: Tensor, shape: tuple[int, ...], change: Callable[[np.ndarray], np.ndarray]
-) -> Tensor:
-    return tensor._replace(shape=shape, read=lambda: change(tensor.read()))
-
-
-def split_rows(
-    tensors: Tensors, ending: str, parts: tuple[str, str], rows: int | None = None
-) -> None:
-    """Each matrix or stack with that ending becomes two, with the endings `parts`. The first has
-    `rows`, or else half."""
-    for name in [
-        name for name in tensors if name.endswith(f".{ending}") and len(tensors[name].shape) > 1
-    ]:
-        *experts, count, width = (whole := tensors.pop(name)).shape
-        cut = count // 2 if rows is None else min(rows, count)
-        for part, (start, end) in zip(parts, ((0, cut), (cut, count)), strict=True):
-            own = operator.itemgetter(np.s_[..., start:end, :])
-            tensors[name.removesuffix(ending) + part] = changed(
-                whole, (*experts, end - start, width), own
-            )
-
-
-def dequantized(tensor: Tensor) -> Tensor:
-    """Of a GGUF file."""
-    import gguf  # slow to import
-
-    if not tensor.qtype:
-        return tensor
-    kind = gguf.GGMLQuantizationType[tensor.qtype]
-    return Tensor(tensor.name, tensor.shape, lambda: gguf.quants.dequantize(tensor.read(), kind))
 
 
 def from_mxfp4(blocks: Tensor, scales: Tensor | None, origin: object) -> Tensor:

@@ -25,7 +25,7 @@ _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # What comes before a name depends on the class that saved it, and on transformers' version.
 _PREFIX = re.compile(r"(model\.)?(language_model\.)?(model\.)?")
-# Tensors that the text does not depend on: those for images or for guessing further tokens, and
+# Tensors that the text does not depend on: those for images or for multi-token prediction, and
 # buffers that old versions saved.
 _UNUSED = re.compile(
     r"^(vision_tower|multi_modal_projector|visual|mtp)\.|(rotary_emb\.\w+|position_ids)$"

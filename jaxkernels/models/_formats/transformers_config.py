@@ -91,6 +91,17 @@ def _length(settings: Settings) -> int:
     return settings.positive("max_position_embeddings", int, 2048, limit=2**63)
 
 
+def read_attention_biases(settings: Settings, default: bool = False) -> dict[str, Any]:
+    """The two fields of `Config` that `attention_bias` sets."""
+    return dict.fromkeys(("qkv_bias", "out_bias"), settings.get("attention_bias", bool, default))
+
+
+def read_rotary_fraction(settings: Settings, rope: Settings, default: float) -> float:
+    """The part of a head that RoPE rotates, which transformers 4 and 5 keep in different places."""
+    fraction = settings.positive("partial_rotary_factor", float, default, limit=1)
+    return rope.positive("partial_rotary_factor", float, fraction, limit=1)
+
+
 def read_windows(
     settings: Settings,
     window: int | None,
@@ -223,15 +234,19 @@ def refuse_own_code(settings: Settings) -> None:
         settings.only("auto_map")
 
 
-def report_unread(settings: Settings) -> None:
-    """Refuses, or warns of, each setting that the family has not read."""
-    if "auto_map" in settings.unread():
-        refuse_own_code(settings)
-    if dropouts := [key for key in _DROPOUTS if settings.get(key, float, 0)]:
+def warn_of_dropout(settings: Settings, *keys: str) -> None:
+    if dropouts := [key for key in keys if settings.get(key, float, 0)]:
         settings.warnings.append(
             f"{settings.name(', '.join(dropouts))} has no effect: there is no dropout here, in "
             "training either"
         )
+
+
+def report_unread(settings: Settings) -> None:
+    """Refuses, or warns of, each setting that the family has not read."""
+    if "auto_map" in settings.unread():
+        refuse_own_code(settings)
+    warn_of_dropout(settings, *_DROPOUTS)
     settings.ignore(*_HARMLESS)
     _report(settings)
 
