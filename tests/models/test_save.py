@@ -172,12 +172,19 @@ def test_adapters_saved_apart_or_merged_give_the_same_logits(name, targets, tmp_
             models.save_adapter(model, tmp_path / folder)
 
 
-def test_adapters_on_the_first_layer_alone_are_not_named_for_all(tmp_path):
+def test_target_modules_names_no_more_than_has_an_adapter(tmp_path):
+    def targets(model):
+        models.save_adapter(model, tmp_path, overwrite=True)
+        return json.loads((tmp_path / "adapter_config.json").read_text())["target_modules"]
+
     model = with_adapters("qwen3", ["down_proj"])
+    assert targets(model) == ["down_proj"]
     model.layers[1].feed_forward.down = model.layers[1].feed_forward.down.base_module
-    models.save_adapter(model, tmp_path)
-    settings = json.loads((tmp_path / "adapter_config.json").read_text())
-    assert settings["target_modules"] == ["model.layers.0.mlp.down_proj"]
+    assert targets(model) == ["model.layers.0.mlp.down_proj"]
+    assert targets(with_adapters("deepseek_v3", ["down_proj"])) == [
+        "model.layers.0.mlp.down_proj",
+        "model.layers.1.mlp.shared_experts.down_proj",
+    ]
     with pytest.raises(NotADirectoryError, match="this is a file; name its folder"):
         models.load_adapter(model, tmp_path / "adapter_model.safetensors")
 
@@ -218,6 +225,17 @@ def test_an_adapter_that_does_not_fit_is_refused_and_changes_nothing(
     assert jax.tree.structure(model) == jax.tree.structure(tiny(name))
 
 
+def without_v_proj(tmp_path):
+    path = shutil.copytree(DATA / "qwen3-adapter", tmp_path / "adapter") / "adapter_config.json"
+    path.write_text(path.read_text().replace(', "v_proj"]', "]"))
+    with pytest.warns(UserWarning, match=r"target_modules does not name .*\.v_proj"):
+        return models.load(DATA / "qwen3", dtype="float32", adapter=path.parent)
+
+
+def test_a_module_taken_out_of_target_modules_gets_no_adapter(tmp_path):
+    assert list(without_v_proj(tmp_path).layers[0].attention.qkv.adapters) == ["q_proj"]
+
+
 def logits_of_transformers(folder, adapter=None):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
@@ -245,3 +263,11 @@ def test_peft_loads_what_save_adapter_wrote(name, targets, tmp_path):
     models.save_adapter(model, tmp_path)
     logits = logits_of_transformers(DATA / name, tmp_path)
     np.testing.assert_allclose(logits, forward(model, TOKENS), atol=1e-4)
+
+
+@pytest.mark.large
+def test_peft_leaves_that_module_out_too(tmp_path):
+    ours = forward(without_v_proj(tmp_path), TOKENS)
+    with pytest.warns(UserWarning, match="unexpected adapter keys"):
+        theirs = logits_of_transformers(DATA / "qwen3", tmp_path / "adapter")
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)

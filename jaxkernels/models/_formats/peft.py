@@ -3,7 +3,7 @@
 import collections
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,8 +66,11 @@ def read(source: _source.Source) -> tuple[dict[str, Factors], list[str]]:
         if not (found := _FACTOR.fullmatch(name)) or len(tensor.shape) != 2 or not tensor.dtype:
             raise ValueError(f"{source}: tensor {tensor.name} is not a factor of a LoRA adapter")
         pairs[found[1]][found[2]] = tensor
+    _drop_untargeted(pairs, settings)
     if not pairs:
-        raise ValueError(f"{source}: {_WEIGHTS} holds no adapter for a language model")
+        raise ValueError(
+            f"{source}: {_WEIGHTS} holds no adapter for a language model's target_modules"
+        )
 
     adapters = {}
     for name, pair in pairs.items():
@@ -93,11 +96,35 @@ def _refuse_other_methods(settings: Settings) -> None:
             settings.only(key)
 
 
+def _drop_untargeted(pairs: dict[str, Any], settings: Settings) -> None:
+    """As in PEFT, taking a module out of the list `target_modules` turns its adapter off."""
+    if not isinstance(targets := settings.values.get("target_modules"), list):
+        return
+    endings = tuple(f".{target}" for target in targets)
+    if dropped := [name for name in pairs if not f".{name}".endswith(endings)]:
+        settings.warnings.append(
+            f"{settings.name('target_modules')} does not name these, so their adapters are not "
+            f"used: {', '.join(dropped):.300}"
+        )
+    for name in dropped:
+        del pairs[name]
+
+
 def _matches(settings: Settings, key: str, name: str) -> bool:
     try:
         return bool(re.fullmatch(rf"(.*\.)?({key})", name))
     except re.error as error:
         raise ValueError(f"{settings.name(key)} is not a regular expression ({error})") from None
+
+
+def _target_modules(names: Collection[str], num_layers: int) -> list[str]:
+    """Short names, such as "q_proj", unless PEFT would take them for more modules than these.
+
+    One stands for that module in every layer, and a shared expert's for the routed experts' too.
+    """
+    short = collections.Counter(name.rpartition(".")[2] for name in names)
+    has_experts = any(".shared_expert" in name for name in names)
+    return sorted(short if set(short.values()) == {num_layers} and not has_experts else names)
 
 
 def write(
@@ -117,9 +144,7 @@ def write(
     ):
         settings[key] = collections.Counter(values.values()).most_common(1)[0][0]
         settings[exceptions] = {n: value for n, value in values.items() if value != settings[key]}
-    # A short name stands for that module in every layer.
-    short = collections.Counter(name.rpartition(".")[2] for name in adapters)
-    settings["target_modules"] = sorted(short if set(short.values()) == {num_layers} else adapters)
+    settings["target_modules"] = _target_modules(adapters, num_layers)
 
     tensors = {
         f"{_PREFIX}{name}.lora_{factor}.weight": array
