@@ -82,10 +82,10 @@ def _placed(value: Any, sharding: Sharding) -> jax.Array:
 
 
 def replicas_of(
-    state: Any, tensor_axis: str | None, fsdp_axis: str | None
+    tree: Any, leaves: list[Any], tensor_axis: str | None, fsdp_axis: str | None
 ) -> tuple[Replicas, list[jax.Array]]:
     """The replicas of the mesh on which a model's state lies, and its leaves as they take them."""
-    weights = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in jax.tree.leaves(state)]
+    weights = [x if isinstance(x, jax.Array) else jnp.asarray(x) for x in leaves]
     shardings = [w.sharding for w in weights if isinstance(w.sharding, NamedSharding)]
     if not shardings:
         return Replicas(weights[0].sharding), weights
@@ -116,7 +116,7 @@ def replicas_of(
     weights = list(map(on_mesh, weights))
     if not axes:
         return Replicas(everywhere), weights
-    split_axes = per_leaf(state, lambda variable: split_axis(variable, fsdp_axis))
+    split_axes = per_leaf(tree.unflatten(leaves), lambda variable: split_axis(variable, fsdp_axis))
     return Replicas(everywhere, axes, tuple(map(specs, weights, split_axes))), weights
 
 

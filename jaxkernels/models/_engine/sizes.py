@@ -82,10 +82,12 @@ def sizes_for(
     shrinks = request.max_new_tokens >= _MIN_STEPS_TO_SHRINK or pages < needed or seats < most
     # Padding rows cost a CPU as much as real ones, and a GPU little until there are many.
     few = (4, 16) if seats > 128 else (1, 4, 16)  # Each size takes seconds to compile.
-    rows = _powers(1, seats, 2) if on_cpu else (*few, *_powers(64, seats, 2))
+    rows = _powers(1, seats, 2) if on_cpu else (*few, *_powers(32, seats, 2))
     smaller = [size for size in rows if shrinks and size < seats]
     chunk = _CPU_CHUNK if on_cpu else _ACCELERATOR_CHUNK
     chunks = _powers(_MIN_CHUNK, chunk, 2)
+    # The last few sequences of a large batch seldom have a prompt in common.
+    sharing = min(max(seats, _MIN_SHARING), 2 * _MIN_SHARING)
     is_slow = on_cpu and sum(weight.nbytes for weight in weights) > _LARGE_ON_CPU
     return Sizes(
         pages=min(pages, needed),
@@ -94,7 +96,7 @@ def sizes_for(
         chunks=chunks[::-3][1::-1] if few_chunks else chunks,
         chunk_rows=min(seats, max(chunk // _TOKENS_A_ROW, 1)),
         steps_a_call=1 if is_slow else _STEPS_A_CALL,
-        sharing_batch=_MIN_SHARING if not on_cpu and _share_much(request.sequences) else math.inf,
+        sharing_batch=sharing if not on_cpu and _share_much(request.sequences) else math.inf,
     )
 
 
@@ -137,9 +139,13 @@ def _free_bytes(steps: Steps) -> int:
 
 def _cache_bytes(steps: Steps, weights: list[jax.Array], dtype: Any, pages: int) -> int:
     """On one device, for so many pages and the spare seat alone."""
-    with jax.set_mesh(steps.replicas.mesh):
-        caches = steps.start.eval_shape(weights, 0, pages, dtype).caches
-    return sum(math.prod(c.sharding.shard_shape(c.shape)) * c.dtype.itemsize for c in caches)
+    key = dtype, pages, *((weight.shape, weight.dtype) for weight in weights)
+    if key not in steps.cache_bytes:
+        with jax.set_mesh(steps.replicas.mesh):
+            caches = steps.start.eval_shape(weights, 0, pages, dtype).caches
+        sizes = (math.prod(c.sharding.shard_shape(c.shape)) * c.dtype.itemsize for c in caches)
+        steps.cache_bytes[key] = sum(sizes)
+    return steps.cache_bytes[key]
 
 
 def _that_fit(steps: Steps, free: int, each: int) -> int:

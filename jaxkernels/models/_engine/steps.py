@@ -16,6 +16,7 @@ from jaxkernels.models._engine.pages import PAGE_SIZE
 from jaxkernels.models._engine.replicas import Replicas, per_leaf, replicas_of
 from jaxkernels.models._engine.request import Sampling
 from jaxkernels.models._engine.scheduler import NO_TOKEN, Chunk
+from jaxkernels.models._engine.structure import Structure, split
 from jaxkernels.nnx import PagedCache, RecurrentState
 from jaxkernels.nnx._variables import copy_pages, copy_states
 from jaxkernels.ops.attention.pieces import SHARES_PAGES
@@ -53,10 +54,11 @@ class Steps:
     They take the weights as a flat list, since walking an NNX graph costs more than a step.
     """
 
-    def __init__(self, graph: Any, tree: Any, replicas: Replicas):
-        self._graph, self._tree, self.replicas = graph, tree, replicas
+    def __init__(self, structure: Structure, replicas: Replicas):
+        self._structure, self.replicas = structure, replicas
+        self.cache_bytes: dict[Any, int] = {}  # what `sizes` has worked out
         self.warmed_up: set[Any] = set()  # the sizes for which `rollout` has compiled everything
-        blanks = [np.zeros(())] * tree.num_leaves
+        blanks = [np.zeros(())] * structure.tree.num_leaves
         caches = jax.eval_shape(lambda: nnx.state(self._model(blanks), nnx.Cache))
         self.can_copy_pages = all(
             per_leaf(caches, lambda v: isinstance(v, PagedCache | RecurrentState))
@@ -86,7 +88,7 @@ class Steps:
         self, weights: list[Any], pages: int = 0, dtype: Any = None, seats: int = 0
     ) -> Decoder:
         """The model, each of whose sublayers has made its own empty state."""
-        model = nnx.merge(self._graph, self._tree.unflatten(weights))
+        model = self._structure.merge(weights)
         has_states = any(hasattr(module, "init_states") for _, module in nnx.iter_modules(model))
         with nnx.use_eager_sharding(False):
             model.init_cache(pages, PAGE_SIZE, dtype, **{"sequences": seats} if has_states else {})
@@ -250,6 +252,6 @@ _cached_steps = functools.lru_cache(maxsize=16)(Steps)
 
 def steps_for(model: Decoder) -> tuple[Steps, list[jax.Array]]:
     """The model's programs, and its weights as they take them. No weight is copied."""
-    graph, variables = nnx.split(model)
-    replicas, weights = replicas_of(variables, model.shard_axis, model.fsdp_axis)
-    return _cached_steps(graph, jax.tree.structure(variables), replicas), weights
+    structure, leaves = split(model)
+    replicas, weights = replicas_of(structure.tree, leaves, model.shard_axis, model.fsdp_axis)
+    return _cached_steps(structure, replicas), weights
