@@ -17,12 +17,12 @@ def _gpu_chunk(values: Shaped) -> int:
 
 
 def _matrices(backend: str, values: Shaped, heads: int, tokens: int, sequences: int) -> Any:
-    """A GPU's room for two triangles and three vectors for each chunk of each head."""
+    """A GPU's room for two triangles and eight vectors for each chunk of each head."""
     if backend == "cpu" or not sequences:
         return {}
     chunk = _gpu_chunk(values)
     chunks = tokens // chunk + 1 + sequences  # Each sequence may end in a partial one.
-    each = chunk * (chunk + 16) * values.dtype.itemsize + 12 * chunk + 128
+    each = chunk * (chunk + 16) * values.dtype.itemsize + 32 * chunk + 256
     return {"matrices": jax.ShapeDtypeStruct((heads * chunks * each,), "u1")}
 
 

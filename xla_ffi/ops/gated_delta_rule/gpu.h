@@ -4,6 +4,8 @@
 // the products, as a factor for each token, so q and k are never rounded again.
 #pragma once
 
+#include <cstddef>
+
 #include "gpu/async_copy.h"
 #include "gpu/index.h"
 #include "gpu/norm.h"
@@ -30,6 +32,22 @@ struct Chunking {
 // The errors alone need no queries.
 enum class Goal { kOut, kErrors, kPulls };
 
+// A sum of g, in two parts, since a small difference of two large sums must keep its precision.
+struct alignas(8) Level {
+  float coarse, fine;
+
+  JK_DEVICE float DecayFrom(Level earlier) const {
+    return FastExp2(((coarse - earlier.coarse) + (fine - earlier.fine)) * 1.44269504f);
+  }
+};
+
+// A chunk's numbers for each token. The incoming state has level 0, and the outgoing one the last.
+template <int kTokens>
+struct alignas(kChunkBytes) TokenFactors {
+  Level levels[kTokens + 1];
+  float betas[kTokens], q_factors[kTokens], k_factors[kTokens], up_to_a_line[30];
+};
+
 // A chunk's part of a scan, whatever the state. The chunks are numbered as FindPart has them.
 template <typename T>
 struct Matrices {
@@ -54,11 +72,22 @@ struct Matrices {
   float decay, up_to_a_line[31];
   Triangle system;  // minus its matrix, with the diagonal tiles replaced by their inverses
   Triangle mixing;  // the weights of the earlier tokens that meet queries
+  TokenFactors<C::kTokens> in_time;  // The pulls' matrices leave these for the gradients.
 
+  // What a scan reads.
   JK_INLINE static constexpr int ChunksFor(Goal goal) {
-    return (sizeof(Matrices) - (goal == Goal::kErrors ? sizeof(Triangle) : 0)) / kChunkBytes;
+    return (offsetof(Matrices, in_time) - (goal == Goal::kErrors ? sizeof(Triangle) : 0)) /
+           kChunkBytes;
   }
 };
+
+// A head's matrices for the first chunk of a span. Each later chunk's are value_heads further on.
+template <typename T>
+JK_DEVICE const Matrices<T>* FirstMatrices(const DeltaArgs& args, const Span& span, int sequence,
+                                           int head) {
+  return static_cast<const Matrices<T>*>(args.matrices) + head +
+         (span.first / Chunking<T>::kTokens + sequence) * args.value_heads;
+}
 
 // What a scan leaves for the kernel of the gradients: tiles as the lanes hold them. For each chunk
 // and 16 value columns of a head, the state that it met, and then its solution for each token.
@@ -164,10 +193,23 @@ struct Block {
   JK_DEVICE void Write(int row, int column, const Accumulator& tile) const {
     if (in_pairs && row + kTile <= rows && column + kTile <= columns) {
       T* corner = data + row * stride + column;
+      if constexpr (sizeof(T) == 2 && kWarpSize == 32) {
+        // Neighbours swap halves, so that each store fills whole sectors of the cache.
+        const Tile<T> pairs = ToTile<T>(tile);
+        const bool is_odd = Lane() % 2;
 #pragma unroll
-      for (int e = 0; e < kLaneElements; e += 2) {
-        Store(corner + TileRow(RowSlot(e)) * stride + TileColumn(e),
-              Floats<2>{{tile.x[e], tile.x[e + 1]}});
+        for (int r = 0; r < kLaneRows; ++r) {
+          const uint32_t left = pairs.pairs[r], right = pairs.pairs[r + 2];
+          const uint32_t other = ShuffleXor(is_odd ? left : right, 1);
+          StorePacked(corner + TileRow(r) * stride + (TileColumn(0) + 6 * is_odd),
+                      Packed<T, 4>{{is_odd ? other : left, is_odd ? right : other}});
+        }
+      } else {
+#pragma unroll
+        for (int e = 0; e < kLaneElements; e += 2) {
+          Store(corner + TileRow(RowSlot(e)) * stride + TileColumn(e),
+                Floats<2>{{tile.x[e], tile.x[e + 1]}});
+        }
       }
       return;
     }
@@ -214,82 +256,5 @@ JK_DEVICE void CopyRows(SharedMatrix<T, kRows, kColumns> to, Block<const T> from
         row < from.rows && column < from.columns ? from.data[row * from.stride + column] : T{};
   }
 }
-
-// The whole block finds the factors of q and of k.
-template <typename T, int kRows>
-JK_DEVICE void FindNorms(const DeltaArgs& args, SharedMatrix<T, kRows, kDim> q,
-                         SharedMatrix<T, kRows, kDim> k, float* q_factors, float* k_factors) {
-  constexpr int kLanesPerRow = kThreads / (2 * kRows), kRun = kChunkBytes / sizeof(T);
-  const int row = threadIdx.x / kLanesPerRow % kRows, own = threadIdx.x % kLanesPerRow;
-  const bool is_key = threadIdx.x >= kThreads / 2;
-  float r = 1;
-  if (args.normalizes) {
-    const SharedMatrix<T, kRows, kDim> from{is_key ? k.data : q.data};
-    float squares = 0;
-#pragma unroll
-    for (int i = 0; i < kDim / kLanesPerRow; i += kRun) {
-      const Floats<kRun> x = Load<kRun>(from.At(row, own * (kDim / kLanesPerRow) + i));
-      squares += Dot(x, x);
-    }
-    r = rsqrtf(WarpReduce(squares, Plus{}, kLanesPerRow) + kDeltaNormEpsilon);
-  }
-  if (own == 0) (is_key ? k_factors : q_factors)[row] = is_key ? r : r * args.scale;
-}
-
-// A sum of g, in two parts, since a small difference of two large sums must keep its precision.
-struct alignas(8) Level {
-  float coarse, fine;
-
-  JK_DEVICE float DecayFrom(Level earlier) const {
-    return FastExp2(((coarse - earlier.coarse) + (fine - earlier.fine)) * 1.44269504f);
-  }
-};
-
-// One warp's copy of a chunk's gates. A lane has neighbouring tokens, in the order of the scan.
-template <int kTokens, bool kReversed>
-class ChunkGates {
-  static constexpr int kEach = CeilDiv(kTokens, kWarpSize);
-  static constexpr float kLowest = -128;  // whose exponential is 0
-  Gates gates_[kEach];
-
- public:
-  JK_DEVICE void Read(const DeltaArgs& args, const Span& span, int head, int first) {
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const int place = Lane() * kEach + i, t = first + (kReversed ? kTokens - 1 - place : place);
-      gates_[i] = {0, 0};
-      if (place >= kTokens || t >= span.tokens) continue;
-      gates_[i] = args.GatesAt(span.first + t, head);
-      if (args.sequences.Restarts(span, t)) gates_[i].g = kLowest;
-    }
-  }
-
-  // The incoming state has level 0, and the outgoing one the last. A token's own decay comes before
-  // it in time, and so after it in a reversed scan.
-  JK_DEVICE void Publish(Level (&levels)[kTokens + 1], float (&betas)[kTokens]) const {
-    Floats<2> own[kEach], through = {};
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const float g = gates_[i].g < kLowest ? kLowest : gates_[i].g;
-      const float coarse = rintf(g * 256) * (1.0f / 256);  // Their sums are exact.
-      own[i] = {{coarse, g - coarse}}, through = through + own[i];
-    }
-    Floats<2> level = {};
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int lane = Max(Lane() - distance, 0);
-      const Floats<2> before = {{Shuffle(through[0], lane), Shuffle(through[1], lane)}};
-      if (Lane() >= distance) through = through + before, level = level + before;
-    }
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const int place = Lane() * kEach + i;
-      if (place >= kTokens) break;
-      const Floats<2> after = level + own[i], at = kReversed ? level : after;
-      levels[place] = {at[0], at[1]}, betas[place] = gates_[i].beta, level = after;
-      if (place == kTokens - 1) levels[kTokens] = {after[0], after[1]};
-    }
-  }
-};
 
 }  // namespace jk::gpu::delta

@@ -22,8 +22,7 @@ struct Shared {
 
   alignas(16) char q[C::Heads::kBytes], k[C::Heads::kBytes];
   char a[C::Square::kBytes], m[C::Square::kBytes];
-  Level levels[C::kTokens + 1];
-  float betas[C::kTokens], q_factors[C::kTokens], k_factors[C::kTokens];
+  TokenFactors<C::kTokens> factors;
   // A token's share in the gradient of each later g, and of its own and each earlier one.
   float to_later[C::kTokens][kSlices], to_earlier[C::kTokens][kSlices], overlaps[kWarps];
 
@@ -108,6 +107,7 @@ JK_DEVICE Floats<kLaneRows> RowDots(const Accumulator (&tiles)[kTiles], Heads he
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 1)
     GradientsKernel(const DeltaBackwardArgs args, const Kept<T> forward, const Kept<T> backward,
+                    const Divisor key_heads, const Divisor chunks, const int group,
                     bool has_whole_chunks) {
   using C = Chunking<T>;
   constexpr int kSlices = Shared<T>::kSlices, kSliceTiles = kDimTiles / kSlices;
@@ -115,13 +115,17 @@ __global__ void __launch_bounds__(kThreads, 1)
   Shared<T>& shared = *DynamicShared<Shared<T>>();
   const typename C::Heads q{shared.q}, k{shared.k};
   const typename C::Square a{shared.a}, m{shared.m};
+  auto& factors = shared.factors;
 
-  const int key_head = blockIdx.x % args.key_heads, number = blockIdx.x / args.key_heads;
-  const int chunk = number % forward.chunks, first = chunk * C::kTokens;
-  const Span span = args.sequences.At(number / forward.chunks, false);
+  const int number = key_heads.Quotient(blockIdx.x),
+            key_head = blockIdx.x - number * key_heads.value;
+  const int sequence = chunks.Quotient(number), chunk = number - sequence * chunks.value;
+  const int first = chunk * C::kTokens;
+  const Span span = args.sequences.At(sequence, false);
   const int64_t token = span.first + first;
   const int tokens = span.tokens - first;
-  const int warp = threadIdx.x / kWarpSize, down = warp % C::kTiles, slice = warp / C::kTiles;
+  const int warp = Shuffle<int>(threadIdx.x / kWarpSize, 0), down = warp % C::kTiles,
+            slice = warp / C::kTiles;
   const int row = down * kTile, first_d = slice * kSliceTiles * kTile;
   const int used_dim = args.key_dim <= kDim / 2 ? kDim / 2 : kDim;  // The scans keep no more.
 
@@ -135,32 +139,32 @@ __global__ void __launch_bounds__(kThreads, 1)
                                                          args.value_stride, tokens, args.value_dim,
                                                          has_whole_chunks};
   };
-  const int first_head = key_head * args.Group(), end_head = first_head + args.Group();
-  CopyRows<false>(q, keys_of(static_cast<const T*>(args.q)));
-  CopyRows<false>(k, keys_of(static_cast<const T*>(args.k)));
-  CommitCopies();
+  const int first_head = key_head * group, end_head = first_head + group;
 
   Accumulator q_grad[kSliceTiles] = {}, k_grad[kSliceTiles] = {};
 #pragma unroll 1
   for (int head = first_head; head < end_head; ++head) {
-    ChunkGates<C::kTokens, false> gates;
-    if (warp == kWarps - 1) gates.Read(args, span, head, first);
+    if (threadIdx.x < sizeof(factors) / kChunkBytes) {
+      const auto& from =
+          FirstMatrices<T>(args, span, sequence, head)[int64_t{chunk} * args.value_heads].in_time;
+      CopyChunkAsync(reinterpret_cast<Chunk*>(&factors) + threadIdx.x,
+                     reinterpret_cast<const Chunk*>(&from) + threadIdx.x, kChunkBytes);
+    }
     StageReader<T> reader(forward.At(args, span.state, head, chunk),
                           backward.At(args, span.state, head, chunk),
                           values_of(static_cast<const T*>(args.out_grad), head));
 #pragma unroll 1
     for (int i = 0; i < kStages - 1; ++i) reader.Next(shared.StageAt(i));
-    if (warp == kWarps - 1) gates.Publish(shared.levels, shared.betas);
-    if (head == first_head) {
-      WaitForCopies<kStages - 1>();
-      __syncthreads();
-      FindNorms(args, q, k, shared.q_factors, shared.k_factors);
+    if (head == first_head) {  // These are not needed until the stages are done.
+      CopyRows<false>(q, keys_of(static_cast<const T*>(args.q)));
+      CopyRows<false>(k, keys_of(static_cast<const T*>(args.k)));
     }
 
     Accumulator asked[kSliceTiles] = {}, read[kSliceTiles] = {}, written[kSliceTiles] = {};
     Accumulator by_out[kScoreTiles] = {}, by_pull[kScoreTiles] = {};
     float overlap = 0;
-    const Block<T> v_grads = values_of(static_cast<T*>(args.v_grad), head);
+    Block<T> v_grads = values_of(static_cast<T*>(args.v_grad), head);
+    v_grads.data += row * v_grads.stride, v_grads.rows -= row;
 #pragma unroll 1
     for (int tile = 0, slot = 0; tile < forward.column_tiles; ++tile) {
       WaitForCopies<kStages - 2>();
@@ -173,29 +177,39 @@ __global__ void __launch_bounds__(kThreads, 1)
           typename StageReader<T>::Columns{stage.out_grad}.template Load<Side::kLeft>(row, 0);
       const Tile<T> error = FetchTile<T>(states, kDimTiles + down);
       const Tile<T> pull = FetchTile<T>(gradients, kDimTiles + down);
+      // With no branch between them, the products overlap. Those above the diagonal are dropped.
+      const auto add_scores = [&] {
 #pragma unroll
-      for (int d = 0; d < kSliceTiles; ++d) {
-        if (first_d + d * kTile >= used_dim) break;
-        const Tile<T> state = FetchTile<T>(states, slice * kSliceTiles + d);
-        const Tile<T> gradient = FetchTile<T>(gradients, slice * kSliceTiles + d);
-        Mma(asked[d], out_grad, state), Mma(read[d], pull, state), Mma(written[d], error, gradient);
-        if (d == down) {
-          overlap += Dot(BitCast<Floats<kLaneElements>>(ValuesOf(state)),
-                         BitCast<Floats<kLaneElements>>(ValuesOf(gradient)));
+        for (int i = 0; i < kScoreTiles; ++i) {
+          const Tile<T> other = FetchTile<T>(states, kDimTiles + Min(slice + i * kSlices, down));
+          Mma(by_out[i], out_grad, other), Mma(by_pull[i], pull, other);
         }
-      }
+      };
+      if (first_d < used_dim) {
 #pragma unroll
-      for (int i = 0; i < kScoreTiles; ++i) {
-        if (slice + i * kSlices > down) break;
-        const Tile<T> other = FetchTile<T>(states, kDimTiles + slice + i * kSlices);
-        Mma(by_out[i], out_grad, other), Mma(by_pull[i], pull, other);
+        for (int d = 0; d < kSliceTiles; ++d) {
+          const Tile<T> state = FetchTile<T>(states, slice * kSliceTiles + d);
+          const Tile<T> gradient = FetchTile<T>(gradients, slice * kSliceTiles + d);
+          Mma(asked[d], out_grad, state), Mma(read[d], pull, state),
+              Mma(written[d], error, gradient);
+        }
+        static_assert(kSliceTiles == C::kTiles);
+        const auto values = [&](const auto* kept) {
+          return BitCast<Floats<kLaneElements>>(
+              ValuesOf(FetchTile<T>(kept, slice * kSliceTiles + down)));
+        };
+        overlap += Dot(values(states), values(gradients));
+        add_scores();
+      } else {
+        add_scores();
       }
       if (slice == kSlices - 1) {
         Accumulator v_grad = ValuesOf(pull);
-        ForEach(v_grad, [&](float& x, int r, int) { x *= shared.betas[row + r]; });
-        v_grads.Write(row, tile * kTile, v_grad);
+        ForEach(v_grad, [&](float& x, int r, int) { x *= factors.betas[row + r]; });
+        v_grads.Write(0, tile * kTile, v_grad);
       }
     }
+    if (forward.column_tiles < kStages) WaitForCopies<0>(), __syncthreads();  // for q and k
 
 #pragma unroll
     for (int n = 0; n < kScoreTiles; ++n) {
@@ -206,28 +220,29 @@ __global__ void __launch_bounds__(kThreads, 1)
         const int i = row + TileRow(RowSlot(e)), j = column + TileColumn(e);
         float &out = by_out[n].x[e], &pull = by_pull[n].x[e];
         if (i == j && i < tokens) args.beta_grad[(token + i) * args.value_heads + head] = pull;
-        const float weight =
-            shared.levels[i].DecayFrom(shared.levels[j]) * shared.betas[j] * shared.k_factors[j];
-        out = j <= i ? out * weight * shared.q_factors[i] : 0;
-        pull = j < i ? -pull * weight * shared.betas[i] * shared.k_factors[i] : 0;
+        const float weight = factors.levels[i].DecayFrom(factors.levels[j]) * factors.betas[j] *
+                             factors.k_factors[j];
+        out = j <= i ? out * weight * factors.q_factors[i] : 0;
+        pull = j < i ? -pull * weight * factors.betas[i] * factors.k_factors[i] : 0;
       }
       StoreTile(a, row, column, by_out[n]), StoreTile(m, row, column, by_pull[n]);
     }
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       const int i = row + TileRow(r);
-      const float in = shared.levels[i].DecayFrom({}), key = shared.betas[i] * shared.k_factors[i];
-      const float out = shared.levels[C::kTokens].DecayFrom(shared.levels[i]);
+      const float in = factors.levels[i].DecayFrom({}),
+                  key = factors.betas[i] * factors.k_factors[i];
+      const float out = factors.levels[C::kTokens].DecayFrom(factors.levels[i]);
 #pragma unroll
       for (int n = 0; n < kSliceTiles * kLaneElements; ++n) {
         const int d = n / kLaneElements, e = n % kLaneElements;
         if (RowSlot(e) != r) continue;
-        asked[d].x[e] *= in * shared.q_factors[i];
+        asked[d].x[e] *= in * factors.q_factors[i];
         read[d].x[e] *= -in * key, written[d].x[e] *= out * key;
       }
     }
     const Floats<kLaneRows> carried = RowDots(written, k, row, first_d);
-    overlap = WarpReduce(overlap, Plus{}) * shared.levels[C::kTokens].DecayFrom({});
+    overlap = WarpReduce(overlap, Plus{}) * factors.levels[C::kTokens].DecayFrom({});
     __syncthreads();
 
     const auto right = [&](typename C::Heads heads, int t, int d) {
@@ -286,7 +301,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   // Through the norm: x's gradient loses its part along x.
   const auto finish = [&](Accumulator(&gradient)[kSliceTiles], typename C::Heads heads,
-                          const float* factors, float scale, void* to) {
+                          const float* own_factors, float scale, void* to) {
     const Floats<kLaneRows> dots = RowDots(gradient, heads, row, first_d);
     __syncthreads();
 #pragma unroll
@@ -297,7 +312,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #pragma unroll
     for (int r = 0; args.normalizes && scale != 0 && r < kLaneRows; ++r) {
       for (float part : shared.to_later[row + TileRow(r)]) along[r] += part;
-      const float inverse_norm = factors[row + TileRow(r)] / scale;
+      const float inverse_norm = own_factors[row + TileRow(r)] / scale;
       along[r] *= inverse_norm * inverse_norm;
     }
 #pragma unroll
@@ -308,8 +323,8 @@ __global__ void __launch_bounds__(kThreads, 1)
       keys_of(static_cast<T*>(to)).Write(row, first_d + d * kTile, gradient[d]);
     }
   };
-  finish(q_grad, q, shared.q_factors, args.scale, args.q_grad);
-  finish(k_grad, k, shared.k_factors, 1, args.k_grad);
+  finish(q_grad, q, factors.q_factors, args.scale, args.q_grad);
+  finish(k_grad, k, factors.k_factors, 1, args.k_grad);
 }
 
 }  // namespace
@@ -328,7 +343,8 @@ void DeltaRuleBackward(const Device& device, const DeltaBackwardArgs& args) {
     const unsigned blocks =
         Blocks(int64_t{args.sequences.count} * forward.chunks * args.key_heads, 1);
     Launch(GradientsKernel<T>, {blocks, kThreads, Shared<T>::Bytes(kStagesOf<T>)}, device, args,
-           forward, KeptBy<T>(args, true), whole);
+           forward, KeptBy<T>(args, true), Divisor(args.key_heads), Divisor(forward.chunks),
+           args.Group(), whole);
   });
 }
 

@@ -5,6 +5,73 @@
 namespace jk::gpu::delta {
 namespace {
 
+// The whole block finds the factors of q and of k.
+template <typename T, int kRows>
+JK_DEVICE void FindNorms(const DeltaArgs& args, SharedMatrix<T, kRows, kDim> q,
+                         SharedMatrix<T, kRows, kDim> k, float* q_factors, float* k_factors) {
+  constexpr int kLanesPerRow = kThreads / (2 * kRows), kRun = kChunkBytes / sizeof(T);
+  const int row = threadIdx.x / kLanesPerRow % kRows, own = threadIdx.x % kLanesPerRow;
+  const bool is_key = threadIdx.x >= kThreads / 2;
+  float r = 1;
+  if (args.normalizes) {
+    const SharedMatrix<T, kRows, kDim> from{is_key ? k.data : q.data};
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kDim / kLanesPerRow; i += kRun) {
+      const Floats<kRun> x = Load<kRun>(from.At(row, own * (kDim / kLanesPerRow) + i));
+      squares += Dot(x, x);
+    }
+    r = rsqrtf(WarpReduce(squares, Plus{}, kLanesPerRow) + kDeltaNormEpsilon);
+  }
+  if (own == 0) (is_key ? k_factors : q_factors)[row] = is_key ? r : r * args.scale;
+}
+
+// One warp's copy of a chunk's gates. A lane has neighbouring tokens, in the order of the scan.
+template <int kTokens, bool kReversed>
+class ChunkGates {
+  static constexpr int kEach = CeilDiv(kTokens, kWarpSize);
+  static constexpr float kLowest = -128;  // whose exponential is 0
+  Gates gates_[kEach];
+
+ public:
+  JK_DEVICE void Read(const DeltaArgs& args, const Span& span, int head, int first) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int place = Lane() * kEach + i, t = first + (kReversed ? kTokens - 1 - place : place);
+      gates_[i] = {0, 0};
+      if (place >= kTokens || t >= span.tokens) continue;
+      gates_[i] = args.GatesAt(span.first + t, head);
+      if (args.sequences.Restarts(span, t)) gates_[i].g = kLowest;
+    }
+  }
+
+  // A token's own decay comes before it in time, and so after it in a reversed scan.
+  JK_DEVICE void Publish(Level (&levels)[kTokens + 1], float (&betas)[kTokens]) const {
+    Floats<2> own[kEach], through = {};
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const float g = gates_[i].g < kLowest ? kLowest : gates_[i].g;
+      const float coarse = rintf(g * 256) * (1.0f / 256);  // Their sums are exact.
+      own[i] = {{coarse, g - coarse}}, through = through + own[i];
+    }
+    Floats<2> level = {};
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const int lane = Max(Lane() - distance, 0);
+      const Floats<2> before = {{Shuffle(through[0], lane), Shuffle(through[1], lane)}};
+      if (Lane() >= distance) through = through + before, level = level + before;
+    }
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int place = Lane() * kEach + i;
+      if (place >= kTokens) break;
+      const Floats<2> after = level + own[i], at = kReversed ? level : after;
+      levels[place] = {at[0], at[1]}, betas[place] = gates_[i].beta, level = after;
+      if (place == kTokens - 1) levels[kTokens] = {after[0], after[1]};
+    }
+  }
+};
+
 template <typename T>
 struct Shared {
   using C = Chunking<T>;
@@ -87,7 +154,16 @@ JK_DEVICE void FindMatrices(const DeltaArgs& args, Shared<T>& shared) {
     shared.found.q_factors_in_state[i] = (kBackward ? out : in) * shared.q_factors[i];
     shared.found.k_reads[i] = in * k_factor,
     shared.found.k_writes[i] = -out * k_factor * shared.betas[i];
-    if (i == 0) shared.found.decay = shared.levels[C::kTokens].DecayFrom({});
+    const Level whole = shared.levels[C::kTokens], later = shared.levels[i];
+    if (i == 0) shared.found.decay = whole.DecayFrom({});
+    if constexpr (kBackward) {
+      auto& to = shared.found.in_time;
+      const int t = C::kTokens - 1 - i;
+      to.levels[t] = {whole.coarse - later.coarse, whole.fine - later.fine};
+      to.betas[t] = shared.betas[i];
+      to.q_factors[t] = shared.q_factors[i], to.k_factors[t] = shared.k_factors[i];
+      if (i == 0) to.levels[C::kTokens] = whole;
+    }
   }
 }
 
@@ -120,7 +196,9 @@ __global__ void __launch_bounds__(kThreads, kWarpSize == 32 && sizeof(T) == 2 ? 
   FindMatrices<T, kGoal>(args, shared);
   __syncthreads();
   Chunk* to = reinterpret_cast<Chunk*>(static_cast<Matrices<T>*>(args.matrices) + blockIdx.x);
-  for (int i = threadIdx.x; i < Matrices<T>::ChunksFor(kGoal); i += kThreads) {
+  constexpr int kChunks =
+      kBackward ? sizeof(Matrices<T>) / kChunkBytes : Matrices<T>::ChunksFor(kGoal);
+  for (int i = threadIdx.x; i < kChunks; i += kThreads) {
     to[i] = reinterpret_cast<const Chunk*>(&shared.found)[i];
   }
 }

@@ -144,8 +144,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int chunks = CeilDiv(span.tokens, C::kTokens);
   const auto chunk_at = [&](int step) { return kBackward ? chunks - 1 - step : step; };
 
-  const auto* matrices = static_cast<const Matrices<T>*>(args.matrices) + head +
-                         (span.first / C::kTokens + sequence) * args.value_heads;
+  const Matrices<T>* matrices = FirstMatrices<T>(args, span, sequence, head);
   const auto fetch = [&](int step) {
     const int first = chunk_at(step) * C::kTokens;
     const auto copy = [&](char* to, const void* from, int64_t at, int64_t stride, int width) {
