@@ -150,65 +150,100 @@ JK_DEVICE QueryBlock BlockOf(const TiledArgs& args, const Plan& plan, Work work,
   return block;
 }
 
-// The next keys arrive during the softmax and P·V, and the next values during Q·Kᵀ.
-template <typename F>
-JK_DEVICE void AttendPiece(const TiledArgs& args, const QueryBlock& block, float* partials) {
-  using S = Shape<F>;
-  const typename S::Queries q{DynamicShared<char>()};
-  char *keys = q.data + S::Queries::kBytes, *values = keys + S::kTileBytes;
-  PageReader<typename F::Stored, F::kDim, S::kKeys, kWarpSize> reader(args, block, Lane());
-  int key = block.begin / S::kKeys * S::kKeys;
-  reader.Seek(key);
-  AwaitEarlierKernels();
-  CopyQueries<kWarpSize>(args, block, Lane(), q);
-  reader.CopyKeys(keys), CommitCopies();
-  reader.CopyValues(values), CommitCopies();
-  typename S::Attention attention;
-  attention.Start(args, block, nullptr);
-#pragma unroll 1
-  for (bool more = true; more; key += S::kKeys) {
-    more = key + S::kKeys < block.end;
-    reader.Seek(key + S::kKeys);
-    WaitForCopies<1>(), SyncWarp();
-    attention.MultiplyKeys(args, q, keys);
-    SyncWarp();
-    if (more) reader.CopyKeys(keys);
-    CommitCopies();
-    attention.Softmax(args, block, 0, key);
-    WaitForCopies<1>(), SyncWarp();
-    attention.MultiplyValues(args, values);
-    SyncWarp();
-    if (more) reader.CopyValues(values);
-    CommitCopies();
-  }
-  if (args.starts && block.rows > args.group)
-    MarkSpoiltRows(attention.softmax[0], attention.out[0]);
-  StorePartialRows<F>(partials, block.rows, attention.softmax[0], attention.out[0]);
-}
+// A piece for one KV head and one tile of rows, and where its result goes.
+struct Task {
+  QueryBlock block;
+  float* partials;
+};
 
-// A block is one warp. It looks up each task while it works on the one before.
+// A block's share of the tasks, in turn. It looks each up while the one before is at work.
+template <int kDim>
+class Tasks {
+  const TiledArgs& args_;
+  const Plan& plan_;
+  const Divisor &parts_, &row_tiles_;
+  unsigned count_, next_;
+  Work work_;
+
+  JK_DEVICE void LookUp() { work_ = next_ < count_ ? plan_.works[parts_.Quotient(next_)] : Work{}; }
+
+ public:
+  JK_DEVICE Tasks(const TiledArgs& args, const Plan& plan, const Divisor& parts,
+                  const Divisor& row_tiles)
+      : args_(args), plan_(plan), parts_(parts), row_tiles_(row_tiles), next_(blockIdx.x) {
+    count_ = Min<unsigned>(*plan.count, plan.most_works) * parts.value;
+    LookUp();
+  }
+
+  // After the last, one with no rows.
+  JK_DEVICE Task Next() {
+    Task task = {};
+#pragma unroll 1
+    while (task.block.rows == 0 && next_ < count_) {
+      const int part = next_ - parts_.Quotient(next_) * parts_.value;
+      const int kv_head = row_tiles_.Quotient(part);
+      const int first_row = (part - kv_head * row_tiles_.value) * kTile;
+      task = {BlockOf(args_, plan_, work_, kv_head, first_row),
+              plan_.PartialAt<kDim>(args_, work_.sequence, kv_head, work_.piece, first_row)};
+      next_ += gridDim.x, LookUp();
+    }
+    return task;
+  }
+};
+
+// A block is one warp. The next keys arrive during the softmax and P·V, and the next values during
+// Q·Kᵀ, also where they are the next task's.
 template <typename F>
 __global__ void __launch_bounds__(kWarpSize)
-    PiecesKernel(const JK_GRID_CONSTANT TiledArgs args, const Plan plan, Divisor parts,
-                 Divisor row_tiles) {
+    PiecesKernel(const JK_GRID_CONSTANT TiledArgs args, const JK_GRID_CONSTANT Plan plan,
+                 const JK_GRID_CONSTANT Divisor parts, const JK_GRID_CONSTANT Divisor row_tiles) {
+  using S = Shape<F>;
   AdmitNextKernel();
-  const unsigned tasks = Min<unsigned>(*plan.count, plan.most_works) * parts.value;
-  const auto work_of = [&](unsigned task) {
-    return task < tasks ? plan.works[parts.Quotient(task)] : Work{};
-  };
-  Work next = work_of(blockIdx.x);
-#pragma unroll 1
-  for (unsigned task = blockIdx.x; task < tasks; task += gridDim.x) {
-    const Work work = next;
-    next = work_of(task + gridDim.x);
-    const int part = task - parts.Quotient(task) * parts.value, kv_head = row_tiles.Quotient(part);
-    const int first_row = (part - kv_head * row_tiles.value) * kTile;
-    const QueryBlock block = BlockOf(args, plan, work, kv_head, first_row);
-    if (block.rows == 0) continue;
-    AttendPiece<F>(args, block,
-                   plan.PartialAt<F::kDim>(args, work.sequence, kv_head, work.piece, first_row));
-  }
+  Tasks<F::kDim> tasks(args, plan, parts, row_tiles);
+  Task coming = tasks.Next();  // whose keys are being read
+  // See CopyReadOnceAsync for why the start must not look constant.
+  const typename S::Queries q{DynamicShared<char>() + Shuffle(0, Lane())};
+  char *keys = q.data + S::Queries::kBytes, *values = keys + S::kTileBytes;
+  PageReader<typename F::Stored, F::kDim, S::kKeys, kWarpSize, true> reader(args, coming.block,
+                                                                            Lane());
+  const auto first_key = [&] { return coming.block.begin / S::kKeys * S::kKeys; };
+  reader.Seek(first_key());
   AwaitEarlierKernels();
+  if (coming.block.rows == 0) return;
+  CopyQueries<kWarpSize>(args, coming.block, Lane(), q);
+  reader.CopyKeys(keys), CommitCopies();
+  reader.CopyValues(values), CommitCopies();
+#pragma unroll 1
+  while (coming.block.rows > 0) {
+    const Task task = coming;
+    const QueryBlock& block = task.block;
+    typename S::Attention attention;
+    attention.Start(args, block, nullptr);
+    bool is_last = false;
+#pragma unroll 1
+    for (int key = first_key(); !is_last; key += S::kKeys) {
+      is_last = key + S::kKeys >= block.end;
+      if (is_last) coming = tasks.Next();
+      reader.Seek(is_last ? first_key() : key + S::kKeys);
+      WaitForCopies<1>(), SyncWarp();
+      attention.MultiplyKeys(args, q, keys);
+      SyncWarp();
+      if (coming.block.rows > 0) {
+        if (is_last) CopyQueries<kWarpSize>(args, coming.block, Lane(), q);
+        reader.CopyKeys(keys);
+      }
+      CommitCopies();
+      attention.Softmax(args, block, 0, key);
+      WaitForCopies<1>(), SyncWarp();
+      attention.MultiplyValues(args, values);
+      SyncWarp();
+      if (coming.block.rows > 0) reader.CopyValues(values);
+      CommitCopies();
+    }
+    if (args.starts && block.rows > args.group)
+      MarkSpoiltRows(attention.softmax[0], attention.out[0]);
+    StorePartialRows<F>(task.partials, block.rows, attention.softmax[0], attention.out[0]);
+  }
 }
 
 constexpr int kMergeThreads = 128;
@@ -241,9 +276,9 @@ void LaunchPieces(const Device& device, const TiledArgs& args) {
       rows * plan.pieces * kPartialFloats<F::kDim> <= args.partial_floats && Aligned(args.partials),
       "partials is too small");
   const Divisor row_tiles(CeilDiv(args.group, kTile)), parts(args.cache.heads * row_tiles.value);
-  // The GPU shares blocks out more evenly than a block's loop does tasks, but most may be empty.
+  // A few waves of blocks end more evenly than one. More would often be empty, which takes time.
   const int64_t resident = ResidentBlocks(PiecesKernel<F>, kWarpSize, Shape<F>::kBytes);
-  const unsigned blocks = Min(32 * resident, int64_t{plan.most_works} * parts.value);
+  const unsigned blocks = Min(4 * resident, int64_t{plan.most_works} * parts.value);
   LaunchEarly(PiecesKernel<F>, {blocks, kWarpSize, Shape<F>::kBytes}, device, args, plan, parts,
               row_tiles);
   LaunchEarly(MergeKernel<F>, {Blocks(rows * (F::kDim / 4), kMergeThreads), kMergeThreads}, device,
