@@ -72,7 +72,7 @@ def paragraph(text):
     """One paragraph of a docstring, as Markdown."""
     text = re.sub(r"^(Args|Examples?):\n", "", text)
     if text.lstrip().startswith(">>>"):
-        return f"```text\n{textwrap.dedent(text)}\n```"
+        return f"```text\n{textwrap.dedent(text).replace('  # doctest: +SKIP', '')}\n```"
     text = re.sub(r"^Returns:\n +", "Returns: ", text)
     text = re.sub(r"^ {2,4}(\w+): ", r"- `\1`: ", text, flags=re.M)
     return re.sub(r"^ +", "  ", text, flags=re.M)

@@ -21,7 +21,13 @@ Matrix = jax.Array | jk.QuantizedTensor
 
 
 class Linear(NamedTuple):
-    """A weight `[out, in]`, or a tuple of them whose results are packed, and a bias for it all."""
+    """A weight `[out, in]`, or a tuple of them whose results are packed, and a bias for it all.
+
+    >>> from jaxkernels import blocks
+    >>> head = blocks.Linear(jnp.ones((100, 16)), bias=jnp.zeros(100))
+    >>> blocks.classify(jnp.ones((5, 16)), None, head).shape
+    (100,)
+    """
 
     weight: Matrix | tuple[Matrix, ...]
     bias: jax.Array | None = None

@@ -183,7 +183,8 @@ def add_lora(
 def lora_disabled(model: Decoder) -> Iterator[None]:
     """Takes the model's adapters off inside a `with` block, and puts them back at its end.
 
-    That gives the reference model of a KL penalty, with no second copy of the weights.
+    That gives the reference model of a KL penalty, with no second copy of the weights. A projection
+    that had an adapter gets that one back, even if another was added inside the block.
 
     >>> from flax import nnx
     >>> from jaxkernels import models

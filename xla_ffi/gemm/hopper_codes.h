@@ -120,7 +120,7 @@ inline constexpr int kSlotRuns = Codes::kLineBytes / F::kLowBytes;
 template <typename F>
 class CodeReader {
   // These are as quick to decode by pairs, which saves joining them.
-  static constexpr bool kByPairs = GroupDecoder<F>::kIsNibbles || F::kLowBits == 8;
+  static constexpr bool kByPairs = PairedCodes<F>::kAreNibbles || F::kLowBits == 8;
 
   const Codes& codes_;
   uint32_t line_;              // the first of the lane's two in the tile; the other is 8 further on

@@ -1,11 +1,11 @@
 // The usual epilogue: a bias, then an activation or a residual, and the store.
 #pragma once
 
-#include "gemm/hopper_store.h"
 #include "gemm/job.h"
 #include "gpu/activation.h"
 #include "gpu/mma.h"
 #include "gpu/norm.h"
+#include "gpu/store_hopper.h"
 #include "gpu/strip.h"
 
 namespace jk::gpu {

@@ -46,6 +46,10 @@ struct RunHeader {
   }
 
   JK_DEVICE GroupScale Scale(int group) const {
+    if constexpr (F::kHeader == Header::kBytePairs) {  // in fewer instructions
+      const float2 d = UnpackPair<Float16>(shared);
+      return {d.x * PermuteBytes(factors, 0, 0x4440), d.y * PermuteBytes(factors, 0, 0x4441)};
+    }
     return F::Scale(shared, factors >> 8 * F::kFactorBytes * group, Half{});
   }
 
@@ -114,6 +118,39 @@ struct StoredRun {
   JK_DEVICE uint32_t Word(int i) const {
     return DecodeWord<F>(low.words[i % F::kLowBits],
                          F::kHighBits ? high.words[i % Max(F::kHighBits, 1)] : 0, i);
+  }
+};
+
+// One run of each of kRows rows, which moves along them with few instructions.
+template <typename F, int kRows>
+class RunColumn {
+  uint32_t run_, numbers_[kRows];  // in a row, and through the whole matrix
+
+ public:
+  JK_DEVICE RunColumn(const QuantizedMatrix& matrix, const uint32_t (&rows)[kRows]) : run_(0) {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) numbers_[i] = rows[i] * uint32_t(matrix.runs);
+  }
+
+  // Moves on by so many runs, but not past the last. `ends_lines` is as in LoadStreamed.
+  JK_DEVICE void Read(const QuantizedMatrix& matrix, uint32_t further, StoredRun<F> (&runs)[kRows],
+                      bool ends_lines) {
+    constexpr int kFactorBytes = F::kFactorBytes * F::kRunGroups;
+    further = Min(further, uint32_t(matrix.runs) - 1 - run_), run_ += further;
+    const int shift = F::kHeader == Header::kFloat ? matrix.scale_shift : 0;
+    const uint8_t* factors =
+        matrix.scales + (F::kSharedBytes + run_ % F::kBlockRuns * kFactorBytes);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const uint64_t number = numbers_[i] += further, block = numbers_[i] / F::kBlockRuns >> shift;
+      runs[i].low = LoadStreamed<F::kLowBytes>(matrix.codes + number * F::kLowBytes, ends_lines);
+      if constexpr (F::kHighBits > 0)
+        runs[i].high = LoadPacked<F::kHighBytes>(matrix.high_bits + number * F::kHighBytes);
+      RunHeader<F>& header = runs[i].header;
+      header = {LoadPacked<F::kSharedBytes>(matrix.scales + block * F::kHeaderBytes).words[0]};
+      if constexpr (F::kHasFactors)
+        header.factors = LoadPacked<kFactorBytes>(factors + block * F::kHeaderBytes).words[0];
+    }
   }
 };
 

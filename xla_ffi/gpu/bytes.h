@@ -25,6 +25,17 @@ JK_DEVICE uint32_t PermuteBytes(uint32_t low, uint32_t high, uint32_t selector) 
 #endif
 }
 
+// The same for a selector that is not a constant, whose bit 3 the compiler would clear again.
+JK_DEVICE uint32_t LookUpBytes(uint32_t low, uint32_t high, uint32_t selector) {
+#if defined(__CUDA_ARCH__)
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+#else
+  return PermuteBytes(low, high, selector & 0xffff);
+#endif
+}
+
 // sum + the dot product of two words of int8.
 JK_DEVICE int DotBytes(uint32_t a, uint32_t b, int sum) {
 #if defined(__CUDA_ARCH__)
@@ -76,6 +87,26 @@ JK_DEVICE Packed<T, N> LoadReadOnce(const T* from) {
   }
 #endif
   return LoadPacked<N>(from);
+}
+
+// The same where a warp takes a line of the cache in parts. All of it is fetched at once, and stays
+// until `ends_line`, which the whole warp agrees on.
+template <int N, typename T>
+JK_DEVICE Packed<T, N> LoadStreamed(const T* from, bool ends_line) {
+#if defined(__CUDA_ARCH__)
+  if constexpr (sizeof(T) * N == 16) {
+    uint64_t leaves, stays;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(leaves));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(stays));
+    Packed<T, N> packed;
+    uint32_t* to = packed.words;
+    asm volatile("ld.global.nc.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "l"(from), "l"(ends_line ? leaves : stays));
+    return packed;
+  }
+#endif
+  return LoadReadOnce<N>(from);
 }
 
 }  // namespace jk::gpu

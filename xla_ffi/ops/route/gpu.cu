@@ -101,9 +101,64 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
   Forward(args, token, scores, reinterpret_cast<int32_t*>(scores + args.experts));
 }
 
+// The usual router, with its entries in registers, which is three times as quick for one token.
+template <int kEach>
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize) SmallRouteKernel(const RouteArgs args) {
+  AdmitNextKernel();
+  const int64_t token = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  const int lane = threadIdx.x;
+  const auto exists = [&](int i) { return i * kWarpSize + lane < args.experts; };
+  const auto nearest = [&](int i) { return Min(i * kWarpSize + lane, args.experts - 1); };
+  AwaitEarlierKernels();
+  if (token >= args.tokens) return;
+  Fetched<1> logits[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) logits[i].Read(args.logits, token * args.experts + nearest(i));
+  float scores[kEach], max = -Infinity(), total = 0;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i)
+    max = fmaxf(max, scores[i] = logits[i].Convert(args.logits.dtype)[0]);
+  max = BitCast<float>(RankOfBits(WarpMax(RankOf(max))));
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) total += scores[i] = exists(i) ? expf(scores[i] - max) : 0;
+  const float inverse = 1 / WarpReduce(total, Plus{});
+  int32_t ranks[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i)
+    scores[i] *= inverse, ranks[i] = exists(i) ? RankOf(scores[i]) : kExcluded;
+
+  float sum = kLeastScoreSum, own_score = 0;
+  int own = 0;
+#pragma unroll 1
+  for (int k = 0; k < args.top_k; ++k) {
+    int32_t best = ranks[0], index = INT32_MAX;
+#pragma unroll
+    for (int32_t rank : ranks) best = Max(best, rank);
+    best = WarpMax(best);
+#pragma unroll
+    for (int i = kEach - 1; i >= 0; --i) index = ranks[i] == best ? i * kWarpSize + lane : index;
+    index = -WarpMax(-index);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) ranks[i] = index == i * kWarpSize + lane ? kExcluded : ranks[i];
+    const float score = BitCast<float>(best);
+    sum += score;
+    if (k == lane) own = index, own_score = score;
+  }
+  if (lane >= args.top_k) return;
+  args.ids[token * args.top_k + lane] = own;
+  args.weights[token * args.top_k + lane] =
+      own_score * (args.renormalize ? 1 / sum : 1) * args.scale;
+}
+
 }  // namespace
 
 void Route(const Device& device, const RouteArgs& args) {
+  const bool is_usual = !args.logits_grad && !args.sigmoid && !args.choice_bias &&
+                        args.top_groups == args.groups && args.top_k <= kWarpSize;
+  if (is_usual && args.experts <= 16 * kWarpSize) {
+    return LaunchEarly(args.experts <= 4 * kWarpSize ? SmallRouteKernel<4> : SmallRouteKernel<16>,
+                       {Blocks(args.tokens, kMaxWarps), dim3(kWarpSize, kMaxWarps)}, device, args);
+  }
   const size_t bytes = WordsOfWarp(args) * sizeof(float);
   const unsigned warps = Min<size_t>(kMaxWarps, kMaxSharedBytes / bytes);
   LaunchEarly(RouteKernel, {Blocks(args.tokens, warps), dim3(kWarpSize, warps), warps * bytes},
