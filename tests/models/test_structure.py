@@ -26,6 +26,7 @@ CHANGES = {
     "a layer": lambda model: model.layers.append(nnx.Linear(2, 3, rngs=nnx.Rngs(0))),
     "a tied variable": lambda model: setattr(model, "second", model.first),
     "a tied layer": lambda model: model.layers.__setitem__(2, model.layers[10]),
+    "a number in a list": lambda model: setattr(model, "extra", nnx.data([0.5, model.first])),
     "a bare array": lambda model: setattr(model, "bare", jnp.arange(3)),
 }
 

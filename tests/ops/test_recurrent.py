@@ -82,6 +82,13 @@ def test_the_delta_rule_and_its_gradients(tokens, dtype, rng):
     check_delta_rule(rng, inputs, ids=segment_ids(rng, tokens) if tokens == 200 else None)
 
 
+@every_dtype
+def test_normalising_a_query_and_key_of_zero(dtype, rng):
+    q, k, v, g, beta = delta_inputs(rng, 63, dtype)
+    q[20] = k[20] = 0
+    check_delta_rule(rng, (q, k, v, g, beta))
+
+
 @both_implementations
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_delta_rule_at_any_size(seed, implementation):

@@ -25,6 +25,7 @@ def oracle(logits, top_k, score="softmax", renormalize=True, choice_bias=0, scal
     ("experts", "top_k", "options"),
     [
         (128, 8, {}),
+        (300, 10, {"renormalize": False}),
         (1500, 70, {"renormalize": False}),
         (96, 6, {"score": "sigmoid", "num_groups": 8, "top_groups": 3, "scale": 2.5}),
     ],

@@ -138,6 +138,10 @@ struct AttentionArgs {
     return numbers;
   }
 
+  JK_INLINE bool Decodes(const Sequence& sequence) const {
+    return InRange(sequence.queries - 1, decode_queries);
+  }
+
   // It has no rows if the number is spare, or if decode has the sequence.
   JK_INLINE QueryBlock NumberedBlock(int s, int number, int kv_head, int rows) const {
     const Sequence sequence = Describe(s);

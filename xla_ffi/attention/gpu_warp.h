@@ -1,7 +1,7 @@
 // One warp's two products, Q·Kᵀ and P·V, on tiles in shared memory.
 #pragma once
 
-#include "attention/gpu_softmax.h"
+#include "attention/gpu_output.h"
 #include "gpu/async_copy.h"
 #include "gpu/reduce.h"
 

@@ -47,6 +47,8 @@ JK_INLINE constexpr bool InRange(int64_t index, int64_t count) {
   return static_cast<uint64_t>(index) < static_cast<uint64_t>(count);
 }
 
+inline constexpr float kLog2E = 1.44269504f;
+
 JK_INLINE float NaN() { return BitCast<float>(0x7fc00000u); }
 JK_INLINE float Infinity() { return BitCast<float>(0x7f800000u); }
 

@@ -87,7 +87,7 @@ JK_INLINE Floats Exp(Floats x) {
   x = Smaller(Splat(89.0f), Larger(Splat(-88.0f), x));
   // x = n ln 2 + r. Adding 1.5 * 2^23 rounds, and leaves n + 127 in the low bits.
   constexpr float kRounder = 12582912.0f + 127.0f;
-  const Floats shifted = x * 1.44269504f + kRounder, n = shifted - kRounder;
+  const Floats shifted = x * kLog2E + kRounder, n = shifted - kRounder;
   const Floats r = (x - n * 0.693359375f) + n * 2.12194440e-4f;
   Floats series = r * (1.0f / 720) + 1.0f / 120;
   series = series * r + 1.0f / 24;

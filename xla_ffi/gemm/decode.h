@@ -64,8 +64,8 @@ class GroupDecoder {
   JK_DEVICE GroupDecoder FromLaneOfFour(int lane) const {
     static_assert(kPaired || !F::kHasMinimum);
     GroupDecoder other;
-    if constexpr (kPaired) other.pair_ = __shfl_sync(~0u, pair_, lane, 4);
-    if constexpr (!kPaired) other.w_ = {__shfl_sync(~0u, w_.scale, lane, 4), 0};
+    if constexpr (kPaired) other.pair_ = hopper::ShuffleInFour(pair_, lane);
+    if constexpr (!kPaired) other.w_ = {hopper::ShuffleInFour(w_.scale, lane), 0};
     return other;
   }
 #endif
@@ -102,8 +102,8 @@ class GroupDecoder {
   }
 };
 
-// The same with one multiplication in place of two, for a kernel that does the rest on its sums.
-// Values are kFactor times too small, which leaves room for scales up to 2^23, and lack Middle().
+// GroupDecoder with one paired multiply-add in place of two. The caller adds Middle() times the sum
+// of x, and multiplies its sums by kFactor, which leaves room for scales up to 2^23.
 template <typename F>
 class QuickDecoder {
   using Codes = PairedCodes<F>;

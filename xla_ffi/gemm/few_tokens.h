@@ -17,16 +17,6 @@ using Values = Packed<BFloat16, kPiece>;
 
 inline constexpr int kSetTokens = kTile / kLaneRows;  // A lane holds one token of each set.
 
-JK_DEVICE Tile<BFloat16> HalfOf(const Values* rows, int half) {
-  Tile<BFloat16> tile;
-#pragma unroll
-  for (int slot = 0; slot < kLaneRows; ++slot) {
-    tile.pairs[slot] = rows[slot].words[2 * half];
-    tile.pairs[slot + kLaneRows] = rows[slot].words[2 * half + 1];
-  }
-  return tile;
-}
-
 template <typename F>
 using DecoderOf = std::conditional_t<PairedCodes<F>::kExist, QuickDecoder<F>, GroupDecoder<F>>;
 
@@ -44,7 +34,8 @@ struct Sums {
     for (int part = 0; part < F::kRunGroups; ++part) {
       const float one = TileRow(0) == TileColumn(part) ? 1 / kFactor : 0;
       const uint32_t pair = PackPair<BFloat16>(one, one);
-      // Were the two known to be equal, the compiler would copy one for each product.
+      // The shuffle returns `pair` itself. It hides that two registers are equal, or the compiler
+      // would keep one and copy it before each product.
       selectors[part] = {{pair}};
       selectors[part].pairs[kLanePairs / 2] = F::kHasMinimum ? Shuffle(pair, Lane()) : 0;
     }

@@ -162,7 +162,7 @@ __global__ void __launch_bounds__(MostThreads(kSets), 1)
   int step = split;
   const auto read = [&](int further) {
     // Two steps of half-byte codes share each line of the cache.
-    column.Read(matrix, further, next, F::kLowBits > 4 || step % 2 == 1);
+    column.Read(matrix, further, next, step % 2 == 1);
   };
   read(first_run);
   Input input(job, plan, tile);
@@ -175,7 +175,8 @@ __global__ void __launch_bounds__(MostThreads(kSets), 1)
     const int token = Min(i * kSetTokens + TileRow(0), tile.rows - 1);
     offsets[i] = token * plan.TokenPitch() + Padded(first_run * kRunChunks);
   }
-  // A round is read while the one before it is multiplied, if registers hold both.
+  // A round is read while the one before it is multiplied, if there are registers for the runs of
+  // both and for the sums, in what the rest leaves of those that the launch bounds allow.
   constexpr bool kHoldsTwo = 2 * kLaneLines * (F::kLowBits + F::kHighBits + F::kRunGroups) +
                                  kSets * (kRowTiles + F::kHasMinimum) * 4 <=
                              (kSets > 2 ? 112 : 88);

@@ -11,6 +11,8 @@ using namespace gpu::portable;
 using Small = Shape<32, 64, 256, 2, 2>;  // for products that memory bounds
 using Large = Shape<128, 128, 128, 2, 4>;
 
+constexpr int kFewGroupRows = 12;  // on average, so that most groups still fit in one tile
+
 // Calls visit(T{}) with the type in which two factors are multiplied. As in `linear`, bfloat16
 // activations narrow a float32 weight.
 template <typename Visitor>
@@ -24,7 +26,8 @@ void QuantizedProduct(const Device& device, const ProductJob& job, const InputNo
   Require(job.down.dense.dtype == DType::kBFloat16, "quantised weights take x in bfloat16");
   // The kernel for few tokens takes the terms in an order of its own.
   const bool is_plain = !job.transposed && !job.output.fill && !job.exact;
-  if (is_plain && job.UsualRows() <= (norm.weight ? kGpuFewTokens : job.groups.starts ? 12 : kTile))
+  const int few = job.groups.starts ? kFewGroupRows : kTile;
+  if (is_plain && job.UsualRows() <= (norm.weight ? kGpuFewTokens : few))
     return FewTokensProduct(device, job, norm);
   Require(!norm.weight, "too many tokens for a fused norm");
   if (QuantizedOnHopper(device, job)) return;
@@ -43,7 +46,7 @@ void QuantizedProduct(const Device& device, const ProductJob& job, const InputNo
 void Product(const Device& device, const ProductArgs& args) {
   const ProductJob job(args);
   if (!args.dense) return QuantizedProduct(device, job, args.norm);
-  Require(!args.norm.weight, "too many tokens for a fused norm");
+  Require(!args.norm.weight, "this product takes no fused norm");
   if (DenseOnHopper(device, job)) return;
   VisitProductType(args.x.dtype, args.dense.dtype, [&](auto type) {
     using T = decltype(type);

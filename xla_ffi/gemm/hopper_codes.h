@@ -149,8 +149,7 @@ class CodeReader {
       const int at = own * F::kLowBytes + byte;
       const uint32_t swizzled =
           low_ ^ first % kSlotRuns<F> * F::kLowBytes ^ at / kChunkBytes * kChunkBytes;
-      return TwoBytes(
-          __cvta_shared_to_generic(swizzled + row * 8 * Codes::kLineBytes + at % kChunkBytes));
+      return TwoBytes(FromSharedAddress(swizzled + row * 8 * Codes::kLineBytes + at % kChunkBytes));
     };
     StoredRun<F> run;
 #pragma unroll

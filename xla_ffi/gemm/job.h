@@ -10,7 +10,8 @@
 //                            the epilogue, for one warp's sums
 //   ReadsEarly()             whether Find and `across` need not wait for the kernel before
 //
-// One accumulator walks each sum in order, so a result does not depend on the tile that it is in.
+// In those two loops one accumulator walks each sum in order, so a result does not depend on the
+// tile that it is in. The other kernels split sums, but only if the product need not be exact.
 #pragma once
 
 #include "common/groups.h"

@@ -4,9 +4,9 @@
 #include "gemm/job.h"
 #include "gpu/activation.h"
 #include "gpu/mma.h"
-#include "gpu/norm.h"
 #include "gpu/store_hopper.h"
 #include "gpu/strip.h"
+#include "gpu/vector.h"
 
 namespace jk::gpu {
 

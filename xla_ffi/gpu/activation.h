@@ -6,7 +6,7 @@
 
 namespace jk::gpu {
 
-JK_DEVICE float Sigmoid(float x) { return FastDivide(1.0f, 1.0f + FastExp2(x * -1.44269504f)); }
+JK_DEVICE float Sigmoid(float x) { return FastDivide(1.0f, 1.0f + FastExp2(x * -kLog2E)); }
 
 template <typename A, int N>
 JK_DEVICE Floats<N> Activate(const A& activation, const Floats<N>& gate, const Floats<N>& up) {

@@ -3,6 +3,7 @@
 
 #include "common/block_formats.h"
 #include "gpu/bytes.h"
+#include "gpu/read_once.h"
 
 namespace jk::gpu {
 
@@ -132,9 +133,9 @@ class RunColumn {
     for (int i = 0; i < kRows; ++i) numbers_[i] = rows[i] * uint32_t(matrix.runs);
   }
 
-  // Moves on by so many runs, but not past the last. `ends_lines` is as in LoadStreamed.
+  // Moves on by so many runs, but not past the last. `is_last_part` is as in LoadPartOfLine.
   JK_DEVICE void Read(const QuantizedMatrix& matrix, uint32_t further, StoredRun<F> (&runs)[kRows],
-                      bool ends_lines) {
+                      bool is_last_part) {
     constexpr int kFactorBytes = F::kFactorBytes * F::kRunGroups;
     further = Min(further, uint32_t(matrix.runs) - 1 - run_), run_ += further;
     const int shift = F::kHeader == Header::kFloat ? matrix.scale_shift : 0;
@@ -143,7 +144,8 @@ class RunColumn {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const uint64_t number = numbers_[i] += further, block = numbers_[i] / F::kBlockRuns >> shift;
-      runs[i].low = LoadStreamed<F::kLowBytes>(matrix.codes + number * F::kLowBytes, ends_lines);
+      runs[i].low =
+          LoadPartOfLine<F::kLowBytes>(matrix.codes + number * F::kLowBytes, is_last_part);
       if constexpr (F::kHighBits > 0)
         runs[i].high = LoadPacked<F::kHighBytes>(matrix.high_bits + number * F::kHighBytes);
       RunHeader<F>& header = runs[i].header;

@@ -9,7 +9,7 @@
 #include <type_traits>
 
 #include "common/dtypes.h"
-#include "gpu/vendor.h"
+#include "gpu/vector.h"
 
 namespace jk::gpu {
 
@@ -77,6 +77,30 @@ JK_DEVICE Tile<T> ToTile(Accumulator values) {
   }
   return tile;
 }
+
+// Eight adjacent values of each of a lane's rows, as its part of tile `half` of two.
+JK_DEVICE Tile<BFloat16> HalfOf(const Packed<BFloat16, 8>* rows, int half) {
+  Tile<BFloat16> tile;
+#pragma unroll
+  for (int slot = 0; slot < kLaneRows; ++slot) {
+    tile.pairs[slot] = rows[slot].words[2 * half];
+    tile.pairs[slot + kLaneRows] = rows[slot].words[2 * half + 1];
+  }
+  return tile;
+}
+
+// A lane's two pairs of a row, as four adjacent 16-bit values from QuadColumn() on, so that a store
+// fills whole sectors of the cache. On NVIDIA's layout, neighbours swap a pair for that.
+template <typename T>
+JK_DEVICE Packed<T, 4> ToQuad(uint32_t left, uint32_t right) {
+  if constexpr (kWarpSize != 32) return {{left, right}};
+  const bool is_odd = Lane() % 2;
+  const uint32_t other = ShuffleXor(is_odd ? left : right, 1);
+  return {{is_odd ? other : left, is_odd ? right : other}};
+}
+
+// An odd lane's quad ends with its own right pair, which starts 8 columns after its left one.
+JK_DEVICE int QuadColumn() { return TileColumn(0) + (kWarpSize == 32 && Lane() % 2 ? 8 - 2 : 0); }
 
 // c += a · bᵀ. Every lane of the warp must call it. If kNarrow, c's last 8 columns may be left.
 template <typename T, bool kNarrow = false>

@@ -44,6 +44,16 @@ inline void ZeroAsync(const Device& device, void* memory, size_t bytes) {
 
 JK_DEVICE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+JK_DEVICE const void* FromSharedAddress(uint32_t address) {
+  return __cvta_shared_to_generic(address);
+}
+
+// From one of the four lanes that share a row of a tile.
+template <typename T>
+JK_DEVICE T ShuffleInFour(T value, int lane) {
+  return __shfl_sync(~0u, value, lane, 4);
+}
+
 // Makes ordinary writes to shared memory, once they have been waited for, visible to products.
 JK_DEVICE void FenceShared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

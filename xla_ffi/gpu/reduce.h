@@ -23,6 +23,13 @@ struct Least {  // of integers, or of floats that are not NaN
   }
 };
 
+struct Greatest {
+  template <typename T>
+  JK_DEVICE T operator()(T a, T b) const {
+    return Max(a, b);
+  }
+};
+
 // Over each aligned group of `lanes` lanes, a power of two. The whole warp must call it.
 template <typename T, typename Combine>
 JK_DEVICE T WarpReduce(T value, Combine combine, int lanes = kWarpSize) {
@@ -37,7 +44,7 @@ JK_DEVICE int32_t WarpMax(int32_t value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_max_sync(~0u, value);
 #else
-  return WarpReduce(value, [](int32_t a, int32_t b) { return Max(a, b); });
+  return WarpReduce(value, Greatest{});
 #endif
 }
 

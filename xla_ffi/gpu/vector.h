@@ -149,6 +149,59 @@ JK_DEVICE Floats<N> Load(AnyFloats from, int64_t i) {
   return Load<N>(static_cast<const Float16*>(from.data) + i);
 }
 
+JK_DEVICE void StoreElement(void* to, DType dtype, int64_t i, float x) {
+  if (dtype == DType::kFloat32) {
+    static_cast<float*>(to)[i] = x;
+  } else {
+    static_cast<uint16_t*>(to)[i] =
+        dtype == DType::kFloat16 ? PackPair<Float16>(x, x) : PackPair<BFloat16>(x, x);
+  }
+}
+
+template <int N>
+JK_DEVICE float Dot(const Floats<N>& a, const Floats<N>& b) {
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+template <int N>
+JK_DEVICE Floats<N> operator+(Floats<N> a, const Floats<N>& b) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) a[i] += b[i];
+  return a;
+}
+
+template <int N>
+JK_DEVICE Floats<N> operator*(Floats<N> a, const Floats<N>& b) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) a[i] *= b[i];
+  return a;
+}
+
+template <int N>
+JK_DEVICE Floats<N> operator*(const Floats<N>& a, float b) {
+  return a * Splat<N>(b);
+}
+
+// So that one reduction can carry several sums.
+template <int N>
+JK_DEVICE Floats<N> ShuffleXor(Floats<N> v, int mask) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) v[i] = ShuffleXor(v[i], mask);
+  return v;
+}
+
+// Ignores NaN, unless all are.
+template <int N>
+JK_DEVICE float LargestMagnitude(const Floats<N>& v) {
+  float largest = fabsf(v[0]);
+#pragma unroll
+  for (int i = 1; i < N; ++i) largest = fmaxf(largest, fabsf(v[i]));
+  return largest;
+}
+
 // Whether all of the pointers take 16-byte accesses. XLA's buffers do, but for slices of one.
 template <typename... Pointers>
 bool Aligned(Pointers... pointers) {

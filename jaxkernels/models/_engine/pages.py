@@ -28,7 +28,6 @@ class PagePool:
     """A page with a name may have several users. It keeps its name until it is taken again."""
 
     def __init__(self, size: int):
-        self.size = size
         self._users = [0] * size
         self._idle = collections.OrderedDict.fromkeys(range(size))  # in the order to take them
         self._page_of: dict[int, int] = {}

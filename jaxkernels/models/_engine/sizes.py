@@ -93,7 +93,7 @@ def sizes_for(
         pages=min(pages, needed),
         columns=_bucket(max(pages_for(longest.end), least)),
         batches=(*smaller, seats),
-        chunks=chunks[::-3][1::-1] if few_chunks else chunks,
+        chunks=(chunk // 8, chunk) if few_chunks else chunks,
         chunk_rows=min(seats, max(chunk // _TOKENS_A_ROW, 1)),
         steps_a_call=1 if is_slow else _STEPS_A_CALL,
         sharing_batch=sharing if not on_cpu and _share_much(request.sequences) else math.inf,

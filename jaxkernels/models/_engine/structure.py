@@ -42,7 +42,8 @@ def _split_graph(model: nnx.Module) -> tuple[Structure, list[Any]]:
 def split(model: nnx.Module) -> tuple[Structure, list[Any]]:
     """The structure, and the leaves of the state, none of which is copied."""
     nodes, modules = jax.tree.flatten(model, lambda node: isinstance(node, nnx.Variable))
-    if any(isinstance(node, nnx.Pytree) for node in nodes):  # a class with pytree=False
+    # Flax and JAX disagree on other leaves: a number in a list, or a class with pytree=False.
+    if not all(isinstance(node, nnx.Variable | jax.Array | np.ndarray) for node in nodes):
         return _split_graph(model)
     leaves, variables = jax.tree.flatten(nodes)
     firsts: dict[int, int] = {}  # A pytree does not say which variables are shared.

@@ -20,7 +20,7 @@ from jaxkernels.reference import swiglu as swiglu_reference
 from jaxkernels.reference.precision import round_to, widen
 
 _MAX_FUSED_TOKENS = 256  # a large batch of decoding sequences
-_MAX_NORMED_TOKENS = 32  # With more, a GPU's blocks would each repeat too much of the norm.
+_MAX_NORMED_TOKENS = 32  # the kernels' kGpuFewTokens; with more, blocks would repeat too much
 # On Hopper, a larger quantised weight with more tokens goes faster through a kernel with no norm.
 _HOPPER_NORMED_VALUES, _HOPPER_NORMED_TOKENS = 2**23, 16
 _FUSION = ("norm", "eps", "norm_offset", "activation", "residual")

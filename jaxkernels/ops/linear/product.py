@@ -104,8 +104,11 @@ def for_kernel(backend: str, x: jax.Array, **arguments: Any) -> dict[str, Any]:
 def dense_tokens(x: Shaped, weight: Shaped) -> int:
     """The most tokens for which a GPU has a kernel that is worth running on this dense weight."""
     rows, width = weight.shape
-    if not x.dtype == weight.dtype == jnp.bfloat16 or width % 64:
-        return 0 if width % 8 else 1
+    if (
+        not x.dtype == weight.dtype == jnp.bfloat16
+        or width % CONSTANTS["linear_gpu_matmul_columns"]
+    ):
+        return 0 if width % CONSTANTS["linear_gpu_matvec_columns"] else 1
     return 32 if rows * width <= 2**24 else 16
 
 

@@ -58,9 +58,11 @@ def _backward_reference(
 
 
 def _lower(op: Op, backend: str, **arguments: Any) -> Any:
-    """ROCm gets float16 as float32: an MI200's matrix units take its many subnormals for zero."""
+    """A GPU may get float16 as float32. An MI200's matrix units take its many subnormals for zero,
+    and the factors that normalise a small q or k would take products past its range."""
     narrow = {n: x for n, x in arguments.items() if getattr(x, "dtype", None) == jnp.float16}
-    if backend != "rocm" or not narrow:
+    widens = backend == "rocm" or (backend != "cpu" and arguments["normalize_qk"])
+    if not (widens and narrow):
         return op.call_kernel(backend, **arguments)
     results = op.call_kernel(backend, **arguments | jax.tree.map(widen, narrow))
     shapes: Any = op.shapes(**arguments)

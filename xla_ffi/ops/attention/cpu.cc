@@ -11,9 +11,9 @@ void AttendBlock(const KeyHead& head, int first_row, Arena arena) {
                         args.heads, args.head_dim, args.value_dim, args.sinks};
   DenseBlock block(head, first_row, args.queries * args.group);
   BlockAttention attention(queries, block.rows, arena);
-  const Span all = block.Keys();
+  const Positions all = block.Keys();
   for (int key = all.begin; key < all.end; key += kBlockKeys) {
-    const Span keys = block.Select({key, Min(key + kBlockKeys, all.end)});
+    const Positions keys = block.Select({key, Min(key + kBlockKeys, all.end)});
     if (keys.empty()) continue;
     head.Read(args.k, args.head_dim, keys, attention.tile);
     attention.Score(keys.size());

@@ -91,9 +91,9 @@ void QueryGradient(const AttentionBackwardArgs& args, const KeyHead& head, int f
   DenseBlock block(head, first_row, args.queries * args.group);
   const BlockGradient gradient(args, block, arena);
   const int rows = block.rows.count;
-  const Span all = block.Keys();
+  const Positions all = block.Keys();
   for (int key = all.begin; key < all.end; key += kBlockKeys) {
-    const Span keys = block.Select({key, Min(key + kBlockKeys, all.end)});
+    const Positions keys = block.Select({key, Min(key + kBlockKeys, all.end)});
     if (keys.empty()) continue;
     head.Read(args.k, args.head_dim, keys, k);
     head.Read(args.v, args.value_dim, keys, v);
@@ -110,7 +110,7 @@ void QueryGradient(const AttentionBackwardArgs& args, const KeyHead& head, int f
 
 void KeyGradient(const AttentionBackwardArgs& args, const KeyHead& head, int first_key,
                  Arena arena) {
-  const Span own{first_key, Min(first_key + kTaskKeys, args.keys)};
+  const Positions own{first_key, Min(first_key + kTaskKeys, args.keys)};
   const Matrix k = arena.Take(kTaskKeys, PaddedDim(args.head_dim));
   const Matrix v = arena.Take(kTaskKeys, PaddedDim(args.value_dim));
   const Matrix k_grad = arena.TakeZeros(kTaskKeys, k.stride);
@@ -118,13 +118,13 @@ void KeyGradient(const AttentionBackwardArgs& args, const KeyHead& head, int fir
   head.Read(args.k, args.head_dim, own, k);
   head.Read(args.v, args.value_dim, own, v);
 
-  const Span queries = QueriesThatSee(args, head.batch, own);
+  const Positions queries = QueriesThatSee(args, head.batch, own);
   const int64_t end_row = int64_t{queries.end} * args.group;
   for (int64_t row = int64_t{queries.begin} * args.group; row < end_row; row += kBlockRows) {
     DenseBlock block(head, row, end_row);
     std::optional<BlockGradient> gradient;  // The rows are read only if they see a key.
     for (int key = own.begin; key < own.end; key += kBlockKeys) {
-      const Span keys = block.Select({key, Min(key + kBlockKeys, own.end)});
+      const Positions keys = block.Select({key, Min(key + kBlockKeys, own.end)});
       if (keys.empty()) continue;
       if (!gradient) gradient.emplace(args, block, arena);
       const int at = keys.begin - own.begin, rows = block.rows.count;

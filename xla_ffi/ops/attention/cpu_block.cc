@@ -41,7 +41,7 @@ KeyBits WhereNonzero(const uint8_t* bytes, int count) {
 }
 
 // `span` without the positions at either end whose ids are outside the range of the others' ids.
-Span Trim(Span span, const int32_t* ids, Span others, const int32_t* other_ids) {
+Positions Trim(Positions span, const int32_t* ids, Positions others, const int32_t* other_ids) {
   const auto range = std::minmax_element(other_ids + others.begin, other_ids + others.end);
   const int32_t low = *range.first, high = *range.second;
   const auto within = [&](auto id) { return (low <= id) & (id <= high); };
@@ -63,17 +63,19 @@ const int32_t* KeyIds(const DenseAttentionArgs& args, int batch) {
 
 }  // namespace
 
-Span KeysSeenBy(const DenseAttentionArgs& args, int batch, Span queries) {
-  const Span band{Max(queries.begin + args.lowest, 0), Min(queries.end + args.highest, args.keys)};
+Positions KeysSeenBy(const DenseAttentionArgs& args, int batch, Positions queries) {
+  const Positions band{Max(queries.begin + args.lowest, 0),
+                       Min(queries.end + args.highest, args.keys)};
   return args.key_segments ? Trim(band, KeyIds(args, batch), queries, QueryIds(args, batch)) : band;
 }
 
-Span QueriesThatSee(const DenseAttentionArgs& args, int batch, Span keys) {
-  const Span band{Max(keys.begin - args.highest, 0), Min(keys.end - args.lowest, args.queries)};
+Positions QueriesThatSee(const DenseAttentionArgs& args, int batch, Positions keys) {
+  const Positions band{Max(keys.begin - args.highest, 0),
+                       Min(keys.end - args.lowest, args.queries)};
   return args.key_segments ? Trim(band, QueryIds(args, batch), keys, KeyIds(args, batch)) : band;
 }
 
-void KeyHead::Read(const void* array, int dim, Span keys, Matrix to) const {
+void KeyHead::Read(const void* array, int dim, Positions keys, Matrix to) const {
   VisitFloat(args.dtype, [&](auto type) {
     const auto* data = static_cast<const decltype(type)*>(array);
     for (int key = keys.begin; key < keys.end; ++key) {
@@ -97,11 +99,11 @@ DenseBlock::DenseBlock(const KeyHead& head, int first_row, int end_row)
   }
 }
 
-Span DenseBlock::Keys() const {
+Positions DenseBlock::Keys() const {
   return KeysSeenBy(args_, batch_, {query_[0], query_[rows.count - 1] + 1});
 }
 
-Span DenseBlock::Select(Span keys) {
+Positions DenseBlock::Select(Positions keys) {
   const int count = keys.size();
   KeyBits seen[kBlockRows], by_any = 0, by_all = ~KeyBits{0};
   KeyBits in_segment = BitsBelow(count), unmasked = in_segment;

@@ -7,7 +7,7 @@
 namespace jk::cpu {
 
 // Positions of keys, or of queries.
-struct Span {
+struct Positions {
   int begin, end;
 
   int size() const { return end - begin; }
@@ -15,8 +15,8 @@ struct Span {
 };
 
 // No other keys are seen by these queries, and no other queries see these keys.
-Span KeysSeenBy(const DenseAttentionArgs& args, int batch, Span queries);
-Span QueriesThatSee(const DenseAttentionArgs& args, int batch, Span keys);
+Positions KeysSeenBy(const DenseAttentionArgs& args, int batch, Positions queries);
+Positions QueriesThatSee(const DenseAttentionArgs& args, int batch, Positions keys);
 
 // The keys and values of one KV head of one sequence.
 struct KeyHead {
@@ -27,7 +27,7 @@ struct KeyHead {
     return (int64_t{batch} * args.keys + key) * args.kv_heads + kv_head;
   }
   // Some keys' rows of an array like k or v, as to[key][d].
-  void Read(const void* array, int dim, Span keys, Matrix to) const;
+  void Read(const void* array, int dim, Positions keys, Matrix to) const;
 };
 
 // Up to kBlockRows of the rows that read one KV head, which are numbered
@@ -36,11 +36,11 @@ class DenseBlock {
  public:
   DenseBlock(const KeyHead& head, int first_row, int end_row);
 
-  Span Keys() const;
+  Positions Keys() const;
 
   // Moves to a tile of at most kBlockKeys keys, and gives it back without the keys at either end
   // that no row sees. The functions below are about that tile, and count keys from its start.
-  Span Select(Span keys);
+  Positions Select(Positions keys);
 
   bool HidesSome() const { return hides_some_; }
 

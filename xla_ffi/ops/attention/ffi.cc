@@ -88,7 +88,7 @@ void Read(const Call& call, const Buffer& out, const Buffer& lse, Args& args) {
 JK_CONSTANT(attention_cell, gpu::kCell);
 JK_CONSTANT(attention_item_rows, gpu::kItemRows);
 JK_CONSTANT(attention_item_bytes, sizeof(gpu::Item));
-JK_CONSTANT(attention_span_bytes, sizeof(gpu::Span));
+JK_CONSTANT(attention_span_bytes, sizeof(gpu::ColumnRange));
 JK_CONSTANT(attention_id_range_bytes, sizeof(gpu::IdRange));
 JK_CONSTANT(attention_statistics_bytes, sizeof(gpu::CellStatistics));
 JK_CONSTANT(attention_scratch_alignment, gpu::kScratchAlignment);

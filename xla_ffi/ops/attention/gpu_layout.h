@@ -9,7 +9,7 @@ namespace jk::gpu {
 inline constexpr int kCell = 64, kItemRows = 2 * kCell;
 
 // The columns, from `first` up to `end`, within which some rows see anything.
-struct Span {
+struct ColumnRange {
   int first, end;
   int cells;  // how many cells they see, which is what the rows cost
 };

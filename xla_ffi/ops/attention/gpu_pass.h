@@ -94,10 +94,7 @@ JK_DEVICE void AbsorbProducts(const PassArgs& args, Accumulator (&scores)[kTiles
 template <typename T, int kTiles>
 JK_DEVICE void StoreSums(const HeadArray& to, int batch, int head, int first_row, int first_d,
                          const Accumulator (&sums)[kTiles], RowFactors factors) {
-  // On NVIDIA's layout, neighbours swap pairs so that four lanes fill a sector of 32 bytes.
-  constexpr bool kSwap = kWarpSize == 32 && sizeof(T) == 2;
-  const bool odd = Lane() % 2;
-  const int own_d = first_d + TileColumn(0) + (kSwap && odd ? 6 : 0);
+  const int own_d = first_d + (sizeof(T) == 2 ? QuadColumn() : TileColumn(0));
 #pragma unroll
   for (int r = 0; r < kLaneRows; ++r) {
     const int row = first_row + TileRow(r);
@@ -110,11 +107,7 @@ JK_DEVICE void StoreSums(const HeadArray& to, int batch, int head, int first_row
         return Floats<2>{{x[0] * factors.of[r], x[1] * factors.of[r]}};
       };
       if constexpr (sizeof(T) == 2) {
-        Packed<T, 4> quad = {{Pack<T>(pair(0)).words[0], Pack<T>(pair(1)).words[0]}};
-        if constexpr (kSwap) {
-          const uint32_t taken = ShuffleXor(odd ? quad.words[0] : quad.words[1], 1);
-          quad = {{odd ? taken : quad.words[0], odd ? quad.words[1] : taken}};
-        }
+        const Packed<T, 4> quad = ToQuad<T>(Pack<T>(pair(0)).words[0], Pack<T>(pair(1)).words[0]);
         StoreIf(t * kTile < room, start, t * kTile, quad);
       } else {
 #pragma unroll

@@ -15,7 +15,7 @@ struct Tables {
   uint64_t* words;
   uint8_t* mask_flags;  // [planes, mask heads, row cells, column cells]
   uint8_t* flags;
-  Span* spans;  // [batches, mask heads, blocks]
+  ColumnRange* spans;  // [batches, mask heads, blocks]
   Item* items;
 };
 
@@ -23,10 +23,6 @@ struct PlanArgs {
   Sight sights[2];
   Tables tables[2];
   int sides;
-};
-
-struct Greatest {
-  JK_DEVICE int operator()(int a, int b) const { return Max(a, b); }
 };
 
 JK_DEVICE int64_t WarpNumber() { return int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize; }
@@ -137,8 +133,8 @@ __global__ void __launch_bounds__(kThreads) ClassifyKernel(const JK_GRID_CONSTAN
   const int64_t matrix = sight.MaskMatrix(sight.mask.Plane(batch), table % sight.mask.heads);
   const auto both = [](uint32_t a, uint32_t b) { return a && b ? a | b : 0; };
 
-  const Span band = sight.BandSpan(first_row);
-  Span span = {band.end, 0, 0};
+  const ColumnRange band = sight.BandSpan(first_row);
+  ColumnRange span = {band.end, 0, 0};
   for (int first = band.first; first < band.end; first += kThreads * kCell) {
     const int column = first + threadIdx.x * kCell;
     uint32_t flags = 0;
@@ -189,12 +185,13 @@ __global__ void __launch_bounds__(kThreads) SortKernel(const JK_GRID_CONSTANT Pl
       const int number = first_head + i % heads;
       const int batch = number / sight.heads, head = number % sight.heads;
       const int first_row = i / heads * kItemRows;
-      Span span = sight.BandSpan(first_row);
+      ColumnRange span = sight.BandSpan(first_row);
       if (sight.flags) {
-        const Span* own = tables.spans + sight.TableRow(batch, head * sight.members, first_row);
+        const ColumnRange* own =
+            tables.spans + sight.TableRow(batch, head * sight.members, first_row);
         span = *own;
         for (int member = 1; sight.mask.heads > 1 && member < sight.members; ++member) {
-          const Span more = own[member * sight.Blocks()];
+          const ColumnRange more = own[member * sight.Blocks()];
           span = {Min(span.first, more.first), Max(span.end, more.end),
                   Min(span.cells + more.cells, 1 << 30)};
         }
@@ -256,7 +253,7 @@ Sights Plan(const Device& device, const DenseAttentionArgs& args, int sides, Scr
     if (classified) {
       const int64_t rows = int64_t{args.batches} * args.mask.heads * sight.Blocks();
       sight.flags = tables.flags = scratch.Take<uint8_t>(rows * sight.ColumnCells());
-      tables.spans = scratch.Take<Span>(rows);
+      tables.spans = scratch.Take<ColumnRange>(rows);
       table_rows = Max(table_rows, rows);
     }
     sight.items = tables.items = scratch.Take<Item>(sight.Items());

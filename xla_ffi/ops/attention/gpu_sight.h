@@ -82,7 +82,7 @@ struct Sight {
   }
 
   // What the band leaves to the item that starts at `first_row`.
-  JK_DEVICE Span BandSpan(int first_row) const {
+  JK_DEVICE ColumnRange BandSpan(int first_row) const {
     const int first = Max(first_row + lowest, 0) / kCell * kCell;
     const int end = Max(Min(Min(first_row + kItemRows, rows) + highest, columns), first);
     return {first, end, 2 * CeilDiv(end - first, kCell)};

@@ -8,7 +8,8 @@
 namespace jk {
 
 inline constexpr int kMaxConvTaps = 8;
-// On a GPU, so many tokens of a row share a partial sum of the weight's gradient.
+// On a GPU, so many tokens of a row share a partial sum of the weight's gradient: three that
+// are taken singly, and then ten batches of loads.
 inline constexpr int kConvGradientTokens = 3 + 10 * 12;
 
 struct ConvShape {

@@ -3,8 +3,8 @@
 #include "gpu/activation.h"
 #include "gpu/async_copy.h"
 #include "gpu/index.h"
-#include "gpu/norm.h"
 #include "gpu/sequences.h"
+#include "gpu/vector.h"
 #include "ops/causal_conv1d/causal_conv1d.h"
 
 namespace jk {

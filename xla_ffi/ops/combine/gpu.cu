@@ -1,6 +1,6 @@
 // A thread takes a few adjacent columns of one token, and asks for several of its rows at once.
-#include "gpu/norm.h"
 #include "gpu/strip.h"
+#include "gpu/vector.h"
 #include "ops/combine/combine.h"
 
 namespace jk {

@@ -1,8 +1,8 @@
 // Eight lanes share a token. Each has 8 adjacent elements of every group, and of the rotated part.
 #include "gpu/index.h"
-#include "gpu/norm.h"
 #include "gpu/reduce.h"
 #include "gpu/rotation.h"
+#include "gpu/vector.h"
 #include "ops/dsv4_cache/dsv4_cache.h"
 
 namespace jk {

@@ -1,9 +1,9 @@
 // Four lanes share a head. Each has 16 adjacent elements of either half, so five of the transform's
 // seven stages stay in its registers.
 #include "gpu/index.h"
-#include "gpu/norm.h"
 #include "gpu/reduce.h"
 #include "gpu/rotation.h"
+#include "gpu/vector.h"
 #include "ops/dsv4_indexer_q/dsv4_indexer_q.h"
 
 namespace jk {

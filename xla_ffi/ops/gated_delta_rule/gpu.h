@@ -8,10 +8,10 @@
 
 #include "gpu/async_copy.h"
 #include "gpu/index.h"
-#include "gpu/norm.h"
 #include "gpu/reduce.h"
 #include "gpu/sequences.h"
 #include "gpu/shared_matrix.h"
+#include "gpu/vector.h"
 #include "ops/gated_delta_rule/gated_delta_rule.h"
 
 namespace jk::gpu::delta {
@@ -37,15 +37,16 @@ struct alignas(8) Level {
   float coarse, fine;
 
   JK_DEVICE float DecayFrom(Level earlier) const {
-    return FastExp2(((coarse - earlier.coarse) + (fine - earlier.fine)) * 1.44269504f);
+    return FastExp2(((coarse - earlier.coarse) + (fine - earlier.fine)) * kLog2E);
   }
 };
 
-// A chunk's numbers for each token. The incoming state has level 0, and the outgoing one the last.
+// A chunk's numbers for each token, padded to a line of the cache.
+// The incoming state has level 0, and the outgoing one the last.
 template <int kTokens>
 struct alignas(kChunkBytes) TokenFactors {
   Level levels[kTokens + 1];
-  float betas[kTokens], q_factors[kTokens], k_factors[kTokens], up_to_a_line[30];
+  float betas[kTokens], q_factors[kTokens], k_factors[kTokens], padding[30];
 };
 
 // A chunk's part of a scan, whatever the state. The chunks are numbered as FindPart has them.
@@ -69,14 +70,14 @@ struct Matrices {
 
   // By token: the factors of what q and k read from the state, and of what they write to it.
   float q_factors_in_state[C::kTokens], k_reads[C::kTokens], k_writes[C::kTokens];
-  float decay, up_to_a_line[31];
+  float decay, padding[31];
   Triangle system;  // minus its matrix, with the diagonal tiles replaced by their inverses
   Triangle mixing;  // the weights of the earlier tokens that meet queries
-  TokenFactors<C::kTokens> in_time;  // The pulls' matrices leave these for the gradients.
+  TokenFactors<C::kTokens> token_factors;  // Only the pulls have these, for the gradients.
 
-  // What a scan reads.
-  JK_INLINE static constexpr int ChunksFor(Goal goal) {
-    return (offsetof(Matrices, in_time) - (goal == Goal::kErrors ? sizeof(Triangle) : 0)) /
+  // The pieces of 16 bytes that a scan reads.
+  JK_INLINE static constexpr int CopiesFor(Goal goal) {
+    return (offsetof(Matrices, token_factors) - (goal == Goal::kErrors ? sizeof(Triangle) : 0)) /
            kChunkBytes;
   }
 };
@@ -105,7 +106,7 @@ struct Kept {
   }
 };
 
-inline bool HasWholeChunks(const DeltaArgs& args) {
+inline bool HasAlignedRows(const DeltaArgs& args) {
   const int run = kChunkBytes / SizeOf(args.dtype);
   return args.key_dim % run == 0 && args.value_dim % run == 0 &&
          Aligned(args.q, args.k, args.v, args.out);
@@ -119,9 +120,9 @@ JK_INLINE bool IsScanned(const DeltaArgs& args, const Span& span) {
 void Step(const Device& device, const DeltaArgs& args);
 // The other spans.
 void Scan(const Device& device, const DeltaArgs& args);
-void WriteMatrices(const Device& device, const DeltaArgs& args, Goal goal, bool has_whole_chunks);
+void WriteMatrices(const Device& device, const DeltaArgs& args, Goal goal, bool has_aligned_rows);
 // Both directions of a dense batch, into the two halves of the scratch.
-void ScanForGradients(const Device& device, const DeltaBackwardArgs& args, bool has_whole_chunks);
+void ScanForGradients(const Device& device, const DeltaBackwardArgs& args, bool has_aligned_rows);
 
 template <typename T>
 Kept<T> KeptBy(const DeltaBackwardArgs& args, bool backward) {
@@ -172,61 +173,43 @@ JK_DEVICE void StoreTile(SharedMatrix<T, kRows, kColumns> to, int row, int colum
   }
 }
 
-// Some rows and columns of an array. If `in_pairs`, pairs of columns are whole and aligned.
+// Some rows and columns of an array. Aligned rows start and end at multiples of 16 bytes.
 template <typename T>
 struct Block {
   T* data;
   int64_t stride;
   int rows, columns;
-  bool in_pairs;
+  bool has_aligned_rows;
 
-  JK_DEVICE Accumulator Read(int row, int column) const {
-    Accumulator tile = {};
-    ForPairs(row, column, [&](int e, const T* at, bool has_both) {
-      const Floats<2> pair =
-          in_pairs ? Load<2>(at) : Floats<2>{{Load<1>(at)[0], has_both ? Load<1>(at + 1)[0] : 0}};
-      tile.x[e] = pair[0], tile.x[e + 1] = pair[1];
-    });
-    return tile;
-  }
-
+  // The whole warp must call it.
   JK_DEVICE void Write(int row, int column, const Accumulator& tile) const {
-    if (in_pairs && row + kTile <= rows && column + kTile <= columns) {
-      T* corner = data + row * stride + column;
-      if constexpr (sizeof(T) == 2 && kWarpSize == 32) {
-        // Neighbours swap halves, so that each store fills whole sectors of the cache.
-        const Tile<T> pairs = ToTile<T>(tile);
-        const bool is_odd = Lane() % 2;
-#pragma unroll
-        for (int r = 0; r < kLaneRows; ++r) {
-          const uint32_t left = pairs.pairs[r], right = pairs.pairs[r + 2];
-          const uint32_t other = ShuffleXor(is_odd ? left : right, 1);
-          StorePacked(corner + TileRow(r) * stride + (TileColumn(0) + 6 * is_odd),
-                      Packed<T, 4>{{is_odd ? other : left, is_odd ? right : other}});
-        }
-      } else {
-#pragma unroll
-        for (int e = 0; e < kLaneElements; e += 2) {
-          Store(corner + TileRow(RowSlot(e)) * stride + TileColumn(e),
-                Floats<2>{{tile.x[e], tile.x[e + 1]}});
-        }
-      }
-      return;
-    }
-    ForPairs(row, column, [&](int e, T* at, bool has_both) {
-      if (in_pairs) return Store(at, Floats<2>{{tile.x[e], tile.x[e + 1]}});
-      Store(at, Splat<1>(tile.x[e]));
-      if (has_both) Store(at + 1, Splat<1>(tile.x[e + 1]));
-    });
-  }
-
- private:
-  template <typename Body>
-  JK_DEVICE void ForPairs(int row, int column, Body body) const {
+    if (has_aligned_rows && row + kTile <= rows && column + kTile <= columns)
+      return WriteWhole(data + row * stride + column, tile);
 #pragma unroll
     for (int e = 0; e < kLaneElements; e += 2) {
       const int r = row + TileRow(RowSlot(e)), c = column + TileColumn(e);
-      if (r < rows && c < columns) body(e, data + r * stride + c, c + 1 < columns);
+      if (r >= rows || c >= columns) continue;
+      T* at = data + r * stride + c;
+      Store(at, Splat<1>(tile.x[e]));
+      if (c + 1 < columns) Store(at + 1, Splat<1>(tile.x[e + 1]));
+    }
+  }
+
+ private:
+  JK_DEVICE void WriteWhole(T* corner, const Accumulator& tile) const {
+    if constexpr (sizeof(T) == 2) {
+      const Tile<T> packed = ToTile<T>(tile);
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) {
+        StorePacked(corner + TileRow(r) * stride + QuadColumn(),
+                    ToQuad<T>(packed.pairs[r], packed.pairs[r + kLaneRows]));
+      }
+    } else {
+#pragma unroll
+      for (int e = 0; e < kLaneElements; e += 2) {
+        Store(corner + TileRow(RowSlot(e)) * stride + TileColumn(e),
+              Floats<2>{{tile.x[e], tile.x[e + 1]}});
+      }
     }
   }
 };
@@ -237,7 +220,7 @@ template <bool kReversed, typename T, int kRows, int kColumns>
 JK_DEVICE void CopyRows(SharedMatrix<T, kRows, kColumns> to, Block<const T> from) {
   constexpr int kRun = kChunkBytes / sizeof(T), kRuns = kColumns / kRun;
   const auto place = [](int row) { return kReversed ? kRows - 1 - row : row; };
-  if (from.in_pairs) {
+  if (from.has_aligned_rows) {
 #pragma unroll
     for (int first = 0; first < kRows; first += kThreads / kRuns) {
       const int row = first + threadIdx.x / kRuns, column = threadIdx.x % kRuns * kRun;

@@ -49,7 +49,7 @@ constexpr int kStagesOf =
 template <typename T>
 class StageReader {
   static constexpr int kTokens = Chunking<T>::kTokens;
-  static constexpr int kChunks = sizeof(Shared<T>::Stage::kept[0]) / kChunkBytes;
+  static constexpr int kCopies = sizeof(Shared<T>::Stage::kept[0]) / kChunkBytes;
   const Chunk *forward_, *backward_;
   Block<const T> out_grad_;
 
@@ -65,16 +65,16 @@ class StageReader {
     if (out_grad_.columns > 0) {
       Chunk* to = reinterpret_cast<Chunk*>(stage.kept);
 #pragma unroll
-      for (int first = 0; first < kChunks; first += kThreads) {
+      for (int first = 0; first < kCopies; first += kThreads) {
         const unsigned own = first + threadIdx.x;
-        if (first + kThreads > kChunks && own >= kChunks) break;
+        if (first + kThreads > kCopies && own >= kCopies) break;
         CopyChunkAsync(to + own, forward_ + own, kChunkBytes);
-        CopyChunkAsync(to + kChunks + own, backward_ + own, kChunkBytes);
+        CopyChunkAsync(to + kCopies + own, backward_ + own, kChunkBytes);
       }
       CopyRows<false>(Columns{stage.out_grad}, out_grad_);
     }
     CommitCopies();
-    forward_ += kChunks, backward_ += kChunks, out_grad_.data += kTile, out_grad_.columns -= kTile;
+    forward_ += kCopies, backward_ += kCopies, out_grad_.data += kTile, out_grad_.columns -= kTile;
   }
 };
 
@@ -108,7 +108,7 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads, 1)
     GradientsKernel(const DeltaBackwardArgs args, const Kept<T> forward, const Kept<T> backward,
                     const Divisor key_heads, const Divisor chunks, const int group,
-                    bool has_whole_chunks) {
+                    bool has_aligned_rows) {
   using C = Chunking<T>;
   constexpr int kSlices = Shared<T>::kSlices, kSliceTiles = kDimTiles / kSlices;
   constexpr int kScoreTiles = CeilDiv(C::kTiles, kSlices), kStages = kStagesOf<T>;
@@ -132,12 +132,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto keys_of = [&](auto* array) {
     return Block<std::remove_pointer_t<decltype(array)>>{array + args.KeyAt(token, key_head),
                                                          args.key_stride, tokens, args.key_dim,
-                                                         has_whole_chunks};
+                                                         has_aligned_rows};
   };
   const auto values_of = [&](auto* array, int head) {
     return Block<std::remove_pointer_t<decltype(array)>>{array + args.OutAt(token, head),
                                                          args.value_stride, tokens, args.value_dim,
-                                                         has_whole_chunks};
+                                                         has_aligned_rows};
   };
   const int first_head = key_head * group, end_head = first_head + group;
 
@@ -146,7 +146,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   for (int head = first_head; head < end_head; ++head) {
     if (threadIdx.x < sizeof(factors) / kChunkBytes) {
       const auto& from =
-          FirstMatrices<T>(args, span, sequence, head)[int64_t{chunk} * args.value_heads].in_time;
+          FirstMatrices<T>(args, span, sequence, head)[int64_t{chunk} * args.value_heads]
+              .token_factors;
       CopyChunkAsync(reinterpret_cast<Chunk*>(&factors) + threadIdx.x,
                      reinterpret_cast<const Chunk*>(&from) + threadIdx.x, kChunkBytes);
     }
@@ -334,7 +335,7 @@ void DeltaRuleBackward(const Device& device, const DeltaBackwardArgs& args) {
   using namespace gpu;
   using namespace gpu::delta;
   const bool whole =
-      HasWholeChunks(args) && Aligned(args.out_grad, args.q_grad, args.k_grad, args.v_grad);
+      HasAlignedRows(args) && Aligned(args.out_grad, args.q_grad, args.k_grad, args.v_grad);
   ScanForGradients(device, args, whole);
   VisitFloat(args.dtype, [&](auto type) {
     using T = decltype(type);

@@ -77,10 +77,8 @@ struct Shared {
   using C = Chunking<T>;
 
   char q[C::Heads::kBytes], k[C::Heads::kBytes];
-  Matrices<T> found;
+  Matrices<T> found;  // with its token factors in the scan's order
   float diagonal[C::kTiles][kTile][kTile];
-  Level levels[C::kTokens + 1];
-  float betas[C::kTokens], q_factors[C::kTokens], k_factors[C::kTokens];
 };
 
 // A lane finds one column of the inverse of (1 + lower).
@@ -103,8 +101,9 @@ JK_DEVICE void InvertTile(Shared<T>& shared, int tile, Accumulator lower) {
 
 // The first warps take a diagonal tile each, and the others share out the rest.
 template <typename T, Goal kGoal>
-JK_DEVICE void FindMatrices(const DeltaArgs& args, Shared<T>& shared) {
+JK_DEVICE void FindMatrices(const DeltaArgs& args, Shared<T>& shared, Matrices<T>& stored) {
   using C = Chunking<T>;
+  const auto& factors = shared.found.token_factors;
   constexpr bool kBackward = kGoal == Goal::kPulls;
   const typename C::Heads q{shared.q}, k{shared.k};
   constexpr int kPairs = C::kTiles * (C::kTiles + 1) / 2;
@@ -132,11 +131,11 @@ JK_DEVICE void FindMatrices(const DeltaArgs& args, Shared<T>& shared) {
 #pragma unroll
     for (int e = 0; e < kLaneElements; ++e) {
       const int i = row + TileRow(RowSlot(e)), j = column + TileColumn(e);
-      const float decay = shared.levels[i].DecayFrom(shared.levels[j]);
-      const float written = decay * shared.k_factors[j] * shared.betas[j];
-      const float weight = kBackward ? decay * shared.q_factors[j] * shared.k_factors[i]
-                                     : written * shared.q_factors[i];
-      system.x[e] = j < i ? system.x[e] * written * shared.k_factors[i] : 0;
+      const float decay = factors.levels[i].DecayFrom(factors.levels[j]);
+      const float written = decay * factors.k_factors[j] * factors.betas[j];
+      const float weight = kBackward ? decay * factors.q_factors[j] * factors.k_factors[i]
+                                     : written * factors.q_factors[i];
+      system.x[e] = j < i ? system.x[e] * written * factors.k_factors[i] : 0;
       mixing.x[e] = j <= i ? mixing.x[e] * weight : 0;
     }
     if (kGoal != Goal::kErrors) StoreTile(shared.found.mixing.At(down, across), 0, 0, mixing);
@@ -148,20 +147,20 @@ JK_DEVICE void FindMatrices(const DeltaArgs& args, Shared<T>& shared) {
     }
   }
   if (const int i = kThreads - 1 - threadIdx.x; i < C::kTokens) {
-    const float in = shared.levels[i].DecayFrom({});
-    const float out = shared.levels[C::kTokens].DecayFrom(shared.levels[i]);
-    const float k_factor = kBackward ? shared.k_factors[i] : -shared.k_factors[i];
-    shared.found.q_factors_in_state[i] = (kBackward ? out : in) * shared.q_factors[i];
+    const float in = factors.levels[i].DecayFrom({});
+    const float out = factors.levels[C::kTokens].DecayFrom(factors.levels[i]);
+    const float k_factor = kBackward ? factors.k_factors[i] : -factors.k_factors[i];
+    shared.found.q_factors_in_state[i] = (kBackward ? out : in) * factors.q_factors[i];
     shared.found.k_reads[i] = in * k_factor,
-    shared.found.k_writes[i] = -out * k_factor * shared.betas[i];
-    const Level whole = shared.levels[C::kTokens], later = shared.levels[i];
+    shared.found.k_writes[i] = -out * k_factor * factors.betas[i];
+    const Level whole = factors.levels[C::kTokens], later = factors.levels[i];
     if (i == 0) shared.found.decay = whole.DecayFrom({});
     if constexpr (kBackward) {
-      auto& to = shared.found.in_time;
+      auto& to = stored.token_factors;  // in the order of time
       const int t = C::kTokens - 1 - i;
       to.levels[t] = {whole.coarse - later.coarse, whole.fine - later.fine};
-      to.betas[t] = shared.betas[i];
-      to.q_factors[t] = shared.q_factors[i], to.k_factors[t] = shared.k_factors[i];
+      to.betas[t] = factors.betas[i];
+      to.q_factors[t] = factors.q_factors[i], to.k_factors[t] = factors.k_factors[i];
       if (i == 0) to.levels[C::kTokens] = whole;
     }
   }
@@ -169,43 +168,43 @@ JK_DEVICE void FindMatrices(const DeltaArgs& args, Shared<T>& shared) {
 
 template <typename T, Goal kGoal>
 __global__ void __launch_bounds__(kThreads, kWarpSize == 32 && sizeof(T) == 2 ? 4 : 1)
-    MatricesKernel(const DeltaArgs args, const Divisor heads, bool has_whole_chunks) {
+    MatricesKernel(const DeltaArgs args, const Divisor heads, bool has_aligned_rows) {
   using C = Chunking<T>;
   constexpr bool kBackward = kGoal == Goal::kPulls;
   const int number = heads.Quotient(blockIdx.x), head = blockIdx.x - number * heads.value;
   const SpanPart part = FindPart<C::kTokens>(args.sequences, number);
   if (part.begin >= part.end || !IsScanned(args, part.span)) return;
   Shared<T>& shared = *DynamicShared<Shared<T>>();
+  auto& factors = shared.found.token_factors;
   const typename C::Heads q{shared.q}, k{shared.k};
   const auto rows = [&](const void* from) {
     const int64_t at = args.KeyAt(part.span.first + part.begin, head / args.Group());
     return Block<const T>{static_cast<const T*>(from) + at, args.key_stride, part.end - part.begin,
-                          args.key_dim, has_whole_chunks};
+                          args.key_dim, has_aligned_rows};
   };
   if (kGoal != Goal::kErrors) CopyRows<kBackward>(q, rows(args.q));
   CopyRows<kBackward>(k, rows(args.k));
   CommitCopies();
   if (threadIdx.x < kWarpSize) {
     ChunkGates<C::kTokens, kBackward> gates;
-    gates.Read(args, part.span, head, part.begin), gates.Publish(shared.levels, shared.betas);
+    gates.Read(args, part.span, head, part.begin), gates.Publish(factors.levels, factors.betas);
   }
   WaitForCopies<0>();
   __syncthreads();
-  FindNorms(args, kGoal == Goal::kErrors ? k : q, k, shared.q_factors, shared.k_factors);
+  FindNorms(args, kGoal == Goal::kErrors ? k : q, k, factors.q_factors, factors.k_factors);
   __syncthreads();
-  FindMatrices<T, kGoal>(args, shared);
+  Matrices<T>& stored = static_cast<Matrices<T>*>(args.matrices)[blockIdx.x];
+  FindMatrices<T, kGoal>(args, shared, stored);
   __syncthreads();
-  Chunk* to = reinterpret_cast<Chunk*>(static_cast<Matrices<T>*>(args.matrices) + blockIdx.x);
-  constexpr int kChunks =
-      kBackward ? sizeof(Matrices<T>) / kChunkBytes : Matrices<T>::ChunksFor(kGoal);
-  for (int i = threadIdx.x; i < kChunks; i += kThreads) {
+  Chunk* to = reinterpret_cast<Chunk*>(&stored);
+  for (int i = threadIdx.x; i < Matrices<T>::CopiesFor(kGoal); i += kThreads) {
     to[i] = reinterpret_cast<const Chunk*>(&shared.found)[i];
   }
 }
 
 }  // namespace
 
-void WriteMatrices(const Device& device, const DeltaArgs& args, Goal goal, bool has_whole_chunks) {
+void WriteMatrices(const Device& device, const DeltaArgs& args, Goal goal, bool has_aligned_rows) {
   VisitFloat(args.dtype, [&](auto type) {
     using T = decltype(type);
     const unsigned blocks =
@@ -216,7 +215,7 @@ void WriteMatrices(const Device& device, const DeltaArgs& args, Goal goal, bool 
            : goal == Goal::kErrors ? MatricesKernel<T, Goal::kErrors>
                                    : MatricesKernel<T, Goal::kPulls>,
            {blocks, kThreads, sizeof(Shared<T>)}, device, args, Divisor(args.value_heads),
-           has_whole_chunks);
+           has_aligned_rows);
   });
 }
 

@@ -16,7 +16,7 @@ template <typename T>
 struct Plan {
   int columns;  // of the values, in a block
   int stages;   // With two, a chunk arrives while the one before it is multiplied.
-  bool has_whole_chunks;
+  bool has_aligned_rows;
   Kept<T> kept;
 };
 
@@ -150,7 +150,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     const auto copy = [&](char* to, const void* from, int64_t at, int64_t stride, int width) {
       CopyRows<kBackward>(typename C::Heads{to},
                           Block<const T>{static_cast<const T*>(from) + at, stride,
-                                         span.tokens - first, width, plan.has_whole_chunks});
+                                         span.tokens - first, width, plan.has_aligned_rows});
     };
     Stage<T>& stage = stage_at(step);
     const int64_t key = args.KeyAt(span.first + first, head / args.Group());
@@ -160,10 +160,10 @@ __global__ void __launch_bounds__(kThreads, 1)
          columns);
     const Chunk* from =
         reinterpret_cast<const Chunk*>(matrices + int64_t{chunk_at(step)} * args.value_heads);
-    constexpr int kChunks = Matrices<T>::ChunksFor(kGoal);
+    constexpr int kCopies = Matrices<T>::CopiesFor(kGoal);
 #pragma unroll
-    for (int i = 0; i < kChunks; i += kThreads) {
-      if (const int own = i + threadIdx.x; own < kChunks)
+    for (int i = 0; i < kCopies; i += kThreads) {
+      if (const int own = i + threadIdx.x; own < kCopies)
         CopyChunkAsync(reinterpret_cast<Chunk*>(&stage.matrices) + own, from + own, kChunkBytes);
     }
     CommitCopies();
@@ -192,7 +192,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (plan.stages == 1) WaitForCopies<0>(), __syncthreads();
     if (column >= columns) continue;
     const int first = chunk_at(step) * C::kTokens;
-    Block<T> out = {nullptr, args.OutAt(1, 0), span.tokens - first, columns, plan.has_whole_chunks};
+    Block<T> out = {nullptr, args.OutAt(1, 0), span.tokens - first, columns, plan.has_aligned_rows};
     typename Kept<T>::Fragment* kept = nullptr;
     if constexpr (kGoal != Goal::kOut) {
       kept = plan.kept.At(args, span.state, head, chunk_at(step)) +
@@ -206,10 +206,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 template <typename T, Goal kGoal>
-void LaunchScan(const Device& device, const DeltaArgs& args, bool has_whole_chunks, Kept<T> kept) {
+void LaunchScan(const Device& device, const DeltaArgs& args, bool has_aligned_rows, Kept<T> kept) {
   static_assert(sizeof(Stage<T>) <= kPortableSharedBytes);
-  WriteMatrices(device, args, kGoal, has_whole_chunks);
-  Plan<T> plan{kDim, 2 * sizeof(Stage<T>) <= MaxSharedBytes() ? 2 : 1, has_whole_chunks, kept};
+  WriteMatrices(device, args, kGoal, has_aligned_rows);
+  Plan<T> plan{kDim, 2 * sizeof(Stage<T>) <= MaxSharedBytes() ? 2 : 1, has_aligned_rows, kept};
   // With few heads, more blocks each take fewer columns. Of a ragged
   // batch, often only one sequence has many tokens.
   const int64_t heads =
@@ -229,18 +229,18 @@ void LaunchScan(const Device& device, const DeltaArgs& args, bool has_whole_chun
 
 void Scan(const Device& device, const DeltaArgs& args) {
   VisitFloat(args.dtype, [&](auto type) {
-    LaunchScan<decltype(type), Goal::kOut>(device, args, HasWholeChunks(args), {});
+    LaunchScan<decltype(type), Goal::kOut>(device, args, HasAlignedRows(args), {});
   });
 }
 
-void ScanForGradients(const Device& device, const DeltaBackwardArgs& args, bool has_whole_chunks) {
+void ScanForGradients(const Device& device, const DeltaBackwardArgs& args, bool has_aligned_rows) {
   DeltaArgs backward = args;
   backward.v = args.out_grad, backward.initial = args.final_grad,
   backward.final = args.initial_grad;
   VisitFloat(args.dtype, [&](auto type) {
     using T = decltype(type);
-    LaunchScan<T, Goal::kErrors>(device, args, has_whole_chunks, KeptBy<T>(args, false));
-    LaunchScan<T, Goal::kPulls>(device, backward, has_whole_chunks, KeptBy<T>(args, true));
+    LaunchScan<T, Goal::kErrors>(device, args, has_aligned_rows, KeptBy<T>(args, false));
+    LaunchScan<T, Goal::kPulls>(device, backward, has_aligned_rows, KeptBy<T>(args, true));
   });
 }
 

@@ -9,13 +9,6 @@ constexpr int kColumnThreads = 32, kRowThreads = 8, kRows = kDim / kRowThreads;
 constexpr int kStepThreads = kColumnThreads * kRowThreads;
 static_assert(kStepThreads == 2 * kDim);
 
-JK_DEVICE void Write(const DeltaArgs& args, int64_t at, float x) {
-  if (args.dtype == DType::kFloat32) return Store(static_cast<float*>(args.out) + at, Splat<1>(x));
-  if (args.dtype == DType::kFloat16)
-    return Store(static_cast<Float16*>(args.out) + at, Splat<1>(x));
-  Store(static_cast<BFloat16*>(args.out) + at, Splat<1>(x));
-}
-
 template <int N>
 __global__ void __launch_bounds__(kStepThreads, 2) StepKernel(const DeltaArgs args) {
   __shared__ float heads[2][kDim], products[kRowThreads][3];
@@ -29,7 +22,8 @@ __global__ void __launch_bounds__(kStepThreads, 2) StepKernel(const DeltaArgs ar
   AwaitEarlierKernels();
   if (!span.Runs()) {
     for (int i = group; has_column && i < span.tokens * N; i += kRowThreads)
-      Write(args, args.OutAt(span.first + i / N, head) + column + i % N, span.Filler());
+      StoreElement(args.out, args.dtype, args.OutAt(span.first + i / N, head) + column + i % N,
+                   span.Filler());
     return;
   }
   if (span.tokens != 1) return;
@@ -84,7 +78,7 @@ __global__ void __launch_bounds__(kStepThreads, 2) StepKernel(const DeltaArgs ar
   const Floats<N> out = (by_query * decay + step * qk) * q_factor;
 #pragma unroll
   for (int i = 0; has_column && group == 0 && i < N; ++i)
-    Write(args, args.OutAt(span.first, head) + column + i, out[i]);
+    StoreElement(args.out, args.dtype, args.OutAt(span.first, head) + column + i, out[i]);
 }
 
 }  // namespace
@@ -97,13 +91,3 @@ void Step(const Device& device, const DeltaArgs& args) {
 }
 
 }  // namespace jk::gpu::delta
-
-namespace jk {
-
-void DeltaRule(const Device& device, const DeltaArgs& args) {
-  const bool has_one_token = args.sequences.HasOneTokenEach();
-  if (has_one_token || args.sequences.is_ragged) gpu::delta::Step(device, args);
-  if (!has_one_token) gpu::delta::Scan(device, args);
-}
-
-}  // namespace jk

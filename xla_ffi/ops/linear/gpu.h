@@ -5,8 +5,8 @@
 #include "gpu/async_copy.h"
 #include "gpu/blocks.h"
 #include "gpu/index.h"
-#include "gpu/norm.h"
 #include "gpu/reduce.h"
+#include "gpu/vector.h"
 #include "ops/linear/linear.h"
 
 namespace jk::gpu {

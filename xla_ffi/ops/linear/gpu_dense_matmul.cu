@@ -17,16 +17,6 @@ constexpr int kStep = kGpuMatmulColumns, kStepChunks = kStep / kChunk,
 
 using Values = Packed<BFloat16, kChunk>;
 
-JK_DEVICE Tile<BFloat16> HalfOf(const Values (&rows)[kLaneRows], int half) {
-  Tile<BFloat16> tile;
-#pragma unroll
-  for (int slot = 0; slot < kLaneRows; ++slot) {
-    tile.pairs[slot] = rows[slot].words[2 * half];
-    tile.pairs[slot + kLaneRows] = rows[slot].words[2 * half + 1];
-  }
-  return tile;
-}
-
 // Rounds each product of two bfloat16 once.
 JK_DEVICE Values Multiply(Values a, const Values& b) {
 #pragma unroll

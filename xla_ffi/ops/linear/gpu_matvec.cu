@@ -33,7 +33,7 @@ struct RoundedInput {
 #pragma unroll
     for (int i = 0; i < kChunk; ++i)
       magnitude = Max(magnitude, BitCast<uint32_t>(x[i]) & 0x7fffffff);
-    magnitude = WarpReduce(magnitude, [](uint32_t a, uint32_t b) { return Max(a, b); }, kRunChunks);
+    magnitude = WarpReduce(magnitude, Greatest{}, kRunChunks);
     const float scale = BitCast<float>(magnitude) * (1.0f / 127), inverse = FastDivide(1.0f, scale);
     Packed<uint8_t, kChunk> codes;
     int sum = 0;

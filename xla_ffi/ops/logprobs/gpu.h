@@ -6,8 +6,6 @@
 
 namespace jk::gpu {
 
-inline constexpr float kLog2E = 1.44269504f;
-
 JK_DEVICE float Exponential(float d) { return FastExp2(d * kLog2E); }
 
 JK_DEVICE float Capped(float x, float cap) { return cap ? tanhf(x / cap) * cap : x; }

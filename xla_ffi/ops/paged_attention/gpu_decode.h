@@ -39,12 +39,8 @@ JK_DEVICE int FirstTileKey(const TiledArgs& args, const Sequence& sequence) {
   return args.FirstKey(sequence.first_token, sequence.length - sequence.queries) / kTile * kTile;
 }
 
-JK_DEVICE bool Decodes(const TiledArgs& args, const Sequence& sequence) {
-  return InRange(sequence.queries - 1, args.decode_queries);
-}
-
 JK_DEVICE int Units(const TiledArgs& args, const Sequence& sequence) {
-  if (!Decodes(args, sequence)) return 1;
+  if (!args.Decodes(sequence)) return 1;
   return Max(CeilDiv(sequence.length - FirstTileKey(args, sequence), kUnit), 1);
 }
 
@@ -99,7 +95,7 @@ JK_DEVICE void DecodeShare(const TiledArgs& args, char* shared) {
     const int units = Units(args, sequence);
     const int first = Max(share.begin - start, 0), last = Min(share.end - start, units);
     const bool whole = first == 0 && last == units;
-    const bool has_work = first < last && Decodes(args, sequence);
+    const bool has_work = first < last && args.Decodes(sequence);
     const auto note_cut = [&, pieces = (start + units - 1) / share.size - worker + 1] {
       if (!keeps_cuts || first != 0 || (whole && !by_sequence)) return;
       AwaitEarlierKernels();

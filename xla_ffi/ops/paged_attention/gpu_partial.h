@@ -1,7 +1,7 @@
 // Attention over some of a row's keys, and how such parts add up.
 #pragma once
 
-#include "attention/gpu_softmax.h"
+#include "attention/gpu_output.h"
 
 namespace jk::gpu {
 

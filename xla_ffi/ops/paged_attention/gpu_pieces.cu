@@ -52,12 +52,14 @@ struct Seen {
   int first = 0, end = 0, first_key = 0;
 
   JK_DEVICE Seen(const TiledArgs& args, const Sequence& sequence) {
-    if (!InRange(sequence.queries - 1, args.decode_queries)) return;
+    if (!args.Decodes(sequence)) return;
     first_key = args.FirstKey(sequence.first_token, sequence.length - sequence.queries);
     first = KeyPiece::Holding(first_key).number;
     end = KeyPiece::Holding(Max(sequence.length - 1, 0)).number + 1;
   }
 };
+
+JK_DEVICE int MostSharers(const TiledArgs& args) { return Max(kTile / args.group, 1); }
 
 constexpr int kPlanThreads = 1024, kPlanWarps = kPlanThreads / kWarpSize;
 
@@ -101,7 +103,7 @@ __global__ void __launch_bounds__(kPlanThreads)
   if (threadIdx.x == 0) count = 0;
   __syncthreads();
   const int teams = CeilDiv(args.AllSequences(), kWarpSize);
-  const int lane = Lane(), most_sharers = Max(kTile / args.group, 1);
+  const int lane = Lane(), most_sharers = MostSharers(args);
 #pragma unroll 1
   for (int task = threadIdx.x / kWarpSize; task < teams * plan.pieces; task += kPlanWarps) {
     const int s = task % teams * kWarpSize + lane, piece = plan.pieces - 1 - task / teams;
@@ -136,13 +138,13 @@ struct Shape {
 // It has no rows if the plan is not one of these sequences.
 JK_DEVICE QueryBlock BlockOf(const TiledArgs& args, const Plan& plan, Work work, int kv_head,
                              int first_row) {
-  const int most_sharers = args.starts ? 1 : Max(kTile / args.group, 1);
+  const int most_sharers = args.starts ? 1 : MostSharers(args);
   if (!InRange(work.piece, plan.pieces) || !InRange(work.sharers - 1, most_sharers) ||
       !InRange(work.sequence, args.AllSequences() - work.sharers + 1)) {
     return {};
   }
   const Sequence sequence = args.Describe(work.sequence);
-  if (!InRange(sequence.queries - 1, args.decode_queries)) return {};
+  if (!args.Decodes(sequence)) return {};
   QueryBlock block = args.Block(work.sequence, sequence, kv_head, first_row, kTile);
   const KeyPiece piece = KeyPiece::Numbered(work.piece);
   block.begin = Max(block.begin, piece.begin), block.end = piece.End(block.end);

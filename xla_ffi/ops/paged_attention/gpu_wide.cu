@@ -2,7 +2,7 @@
 // fourth tile of the head, for the queries and for the sums, and they add up their partial scores
 // through shared memory. A latent tile is copied once, as both keys and values.
 #include "gpu/async_copy.h"
-#include "gpu/norm.h"
+#include "gpu/vector.h"
 #include "ops/paged_attention/gpu.h"
 #include "ops/paged_attention/gpu_decode.h"
 #include "ops/paged_attention/gpu_wide.h"

@@ -3,14 +3,20 @@
 #include "gpu/activation.h"
 #include "gpu/async_copy.h"
 #include "gpu/index.h"
-#include "gpu/norm.h"
 #include "gpu/reduce.h"
+#include "gpu/vector.h"
 #include "ops/rms_norm/rms_norm.h"
 
 namespace jk {
 namespace {
 
 using namespace gpu;
+
+// weight + offset, or 1 without a weight.
+template <int N>
+JK_DEVICE Floats<N> Gain(AnyFloats weight, float offset, int64_t i) {
+  return weight ? Load<N>(weight, i) + Splat<N>(offset) : Splat<N>(1.0f);
+}
 
 constexpr int kMaxThreads = 512, kMaxForwardThreads = 2 * kMaxThreads;
 constexpr int kPrefetchBytes = 1 << 20;  // Much further ahead, lines are evicted before their use.

@@ -8,9 +8,9 @@
 
 #include "gpu/async_copy.h"
 #include "gpu/index.h"
-#include "gpu/norm.h"
 #include "gpu/reduce.h"
 #include "gpu/rotation.h"
+#include "gpu/vector.h"
 #include "ops/rope/rope.h"
 
 namespace jk::rope {

@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
   Forward(args, token, scores, reinterpret_cast<int32_t*>(scores + args.experts));
 }
 
-// The usual router, with its entries in registers, which is three times as quick for one token.
+// The forward pass of a softmax router with no bias or groups, with its scores in registers.
 template <int kEach>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize) SmallRouteKernel(const RouteArgs args) {
   AdmitNextKernel();

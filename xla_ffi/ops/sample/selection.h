@@ -47,7 +47,7 @@ struct Rule {
     top_k = args.top_k ? Max(args.top_k[row], 0) : 0;
     top_p = args.top_p ? Max(args.top_p[row], 0.0f) : 1;
     greedy = !(temperature > 0) || top_k == 1 || !(fabsf(top) <= FLT_MAX);
-    rate = fminf(1.44269504f / temperature, FLT_MAX);
+    rate = fminf(kLog2E / temperature, FLT_MAX);
     min_p_depth = min_p > 0 ? -log2f(fminf(min_p, 1)) : Infinity();
     mass_bits = Min(40, 63 - BitWidth(args.width));
     top_mass = static_cast<float>(uint64_t{1} << mass_bits);

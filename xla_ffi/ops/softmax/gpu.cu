@@ -17,7 +17,7 @@ struct Arrays {
 };
 
 JK_DEVICE float Exponential(float difference, float rate) {
-  return FastExp2(difference * (rate * 1.44269504f));
+  return FastExp2(difference * (rate * kLog2E));
 }
 
 // The row's sums. `own` is piece threadIdx.x, which the caller has loaded early to hide the wait.

@@ -12,7 +12,7 @@ constexpr int64_t kPiece = 512;  // Long rows are cut up, so that one row can us
 
 // 1 + e^-x, in fewer operations than Exp. The price is a relative error of about 1e-7 |x|.
 JK_INLINE Floats OnePlusExpOfMinus(Floats x) {
-  const Floats t = Smaller(Splat(128.0f), Larger(Splat(-126.0f), x * -1.44269504f));
+  const Floats t = Smaller(Splat(128.0f), Larger(Splat(-126.0f), x * -kLog2E));
   // Adding this leaves round(t) + 127 in the low bits.
   constexpr float kRounder = 12582912.0f + 127.0f;
   const Floats shifted = t + kRounder, f = t - (shifted - kRounder);
