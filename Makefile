@@ -72,11 +72,15 @@ wheel: $(tools)/bin/auditwheel
 	rm -rf build/wheel/raw build/wheel/repaired
 	PATH="$(tools)/bin:$$PATH" pip wheel -v --no-deps --no-build-isolation \
 	  -Cbuild-dir=build/wheel/objects -w build/wheel/raw .
+	$(call need,cuobjdump,the CUDA toolkit)
+	! cuobjdump -sass -arch sm_90a build/wheel/objects/_cuda*.so | grep -m1 '$(miscompiled_copy)'
 	PATH="$(tools)/bin:$$PATH" auditwheel repair -w build/wheel/repaired build/wheel/raw/*.whl
 	@size=$$(cat build/wheel/repaired/*.whl | wc -c); [ $$size -lt $(WHEEL_LIMIT) ] || \
 	  { echo "The wheel has $$size bytes, and must have under $(WHEEL_LIMIT)"; exit 1; }
 	mkdir -p dist && mv -v build/wheel/repaired/*.whl dist
 WHEEL_LIMIT = 100000000
+# See CopyReadOnceAsync in xla_ffi/gpu/async_copy.h.
+miscompiled_copy = desc\[UR[0-9]*[13579]\]
 
 $(tools)/bin/auditwheel: pyproject.toml | $(tools)
 	$(tools)/bin/pip install -q $(shell grep -o 'jaxlib==[0-9.]*' pyproject.toml) \
@@ -189,7 +193,7 @@ test-installs:
 $(BIN)/cmake:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q '$(JAX)' $(shell grep -o '"jax<[0-9.]*"' pyproject.toml) \
-	  scikit-build-core nanobind ninja cmake
+	  scikit-build-core ninja cmake
 
 # Without isolation, a rebuild compiles only what has changed.
 $(VENV)/built: $(BIN)/cmake pyproject.toml $(native)

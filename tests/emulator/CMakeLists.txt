@@ -11,11 +11,8 @@ use_project_headers(emulator)
 target_compile_options(emulator PRIVATE -U_FORTIFY_SOURCE)  # which forbids longjmp between stacks
 
 function(add_emulator name lanes)
-  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NOSTRIP NB_DOMAIN jaxkernels
-                      "${PROJECT_SOURCE_DIR}/xla_ffi/module.cc" $<TARGET_OBJECTS:handlers>
-                      $<TARGET_OBJECTS:emulator> faults.cu ${ARGN})
-  use_project_headers(${name})
-  target_compile_definitions(${name} PRIVATE JK_MODULE=${name} JK_EMULATOR=${lanes})
+  add_extension(${name} $<TARGET_OBJECTS:handlers> $<TARGET_OBJECTS:emulator> faults.cu ${ARGN})
+  target_compile_definitions(${name} PRIVATE JK_EMULATOR=${lanes})
   set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}")
 endfunction()
 

@@ -2,11 +2,8 @@
 # targets are built only when named, and are never installed.
 include_directories(..)
 set(common "${PROJECT_SOURCE_DIR}/xla_ffi/common")
-nanobind_add_module(_proxy STABLE_ABI NB_DOMAIN jaxkernels "${PROJECT_SOURCE_DIR}/xla_ffi/module.cc"
-                    "${common}/call.cc" "${common}/xla_call.cc"
-                    "${PROJECT_SOURCE_DIR}/xla_ffi/cpu/copy.cc" proxy.cc)
-use_project_headers(_proxy)
-target_compile_definitions(_proxy PRIVATE JK_MODULE=_proxy)
+add_extension(_proxy "${common}/call.cc" "${common}/xla_call.cc"
+              "${PROJECT_SOURCE_DIR}/xla_ffi/cpu/copy.cc" proxy.cc)
 set_target_properties(_proxy PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}")
 
 set(JAXKERNELS_SANITIZE "" CACHE STRING "The runners' sanitisers, as in address,undefined")
