@@ -50,6 +50,15 @@ def test_quantised(qtype, tokens, rng):
     assert_batch_close(jk.linear(x, weight, implementation="native"), f64(x) @ values.T, x.dtype)
 
 
+@pytest.mark.parametrize(("qtype", "scale"), [("Q8_0", 65504), ("Q4_1", 65504), ("Q4_0", 6e-8)])
+def test_the_largest_and_smallest_scales(qtype, scale, rng):
+    blocks = random_blocks(rng, qtype, (16, 64)).reshape(16, 2, -1)
+    blocks[..., :2] = np.array([scale], "<f2").view(np.uint8)
+    x, values = normal(rng, (3, 64)), f64(gguf_values(blocks, qtype)).reshape(16, 64)
+    weight = jk.QuantizedTensor.from_ggml(blocks, qtype, (16, 64))
+    assert_batch_close(jk.linear(x, weight), f64(x) @ values.T, "float32")
+
+
 @every_kernel
 @every_dtype
 def test_quantised_types_and_bias(tokens, dtype, rng):
@@ -163,7 +172,7 @@ every_fusion = pytest.mark.parametrize("fusion", ["norm swiglu", "norm residual"
 @pytest.mark.parametrize(
     ("tokens", "rows", "width"),
     [
-        *[(1, 74, 8), (1, 74, 9000), (2, 74, 64), (16, 74, 7040), (17, 74, 320), (32, 200, 1600)],
+        *[(1, 74, 8), (1, 74, 9000), (2, 74, 64), (16, 74, 7040), (17, 74, 320), (61, 200, 1600)],
         # Each size of block, on a small GPU and on a large one.
         *[
             (n, rows, 3648 if rows < 999 else 128)
@@ -224,14 +233,14 @@ def test_fusion_in_any_type_and_size(dtype, tokens, fusion, norm_dtype, rng):
 
 
 @pytest.mark.parametrize("fusion", ["norm offset geglu", "norm offset clipped"])
-@pytest.mark.parametrize(("qtype", "tokens"), [(None, 1), (None, 19), (None, 40), ("Q8_0", 1)])
+@pytest.mark.parametrize(("qtype", "tokens"), [(None, 1), (None, 19), (None, 70), ("Q8_0", 1)])
 def test_other_activations_and_a_norm_offset(qtype, tokens, fusion, rng):
     weight = values = (normal(rng, (530, 320)) / 18).astype(jnp.bfloat16)
     if qtype:
         weight = jk.quantize(weight, qtype)
         values = f64(jk.dequantize(weight))
     called = check_fused(rng, weight, values, tokens, "bfloat16", fusion)
-    assert (called == {"linear_fused": 1}) == (tokens <= 32)
+    assert (called == {"linear_fused": 1}) == (tokens <= 64)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
@@ -313,8 +322,9 @@ def test_an_odd_bfloat16_row_does_not_pair_with_the_next(rng):
 
 
 @every_kernel
-def test_zero_tiny_and_huge_activations(tokens, rng):
-    weight, values = random_weight(rng, "Q4_0", (64, 64))
+@pytest.mark.parametrize("qtype", ["Q4_0", "Q4_1"])
+def test_zero_tiny_and_huge_activations(tokens, qtype, rng):
+    weight, values = random_weight(rng, qtype, (64, 64))
     x = normal(rng, (tokens, 64))
     np.testing.assert_array_equal(jk.linear(0 * x, weight), np.zeros((tokens, 64)))
     for size in (1e-20, 1e20):

@@ -90,7 +90,9 @@ inline void Check(cudaError_t status) {
   cudaGetLastError();  // so that the next call does not report this failure again
   std::string message = cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice) {
-    message += ": reinstall jaxkernels on this machine, or with CUDAARCHS naming this GPU";
+    message +=
+        ": jaxkernels needs sm_80 or later. For such a GPU, reinstall it on this machine, "
+        "or with CUDAARCHS naming the GPU";
   }
   throw std::runtime_error(message);
 }

@@ -20,7 +20,7 @@ from jaxkernels.reference import swiglu as swiglu_reference
 from jaxkernels.reference.precision import round_to, widen
 
 _MAX_FUSED_TOKENS = 256  # a large batch of decoding sequences
-_MAX_NORMED_TOKENS = 32  # the kernels' kGpuFewTokens; with more, blocks would repeat too much
+_MAX_NORMED_TOKENS = 32  # for a quantised weight: the kernel's kGpuFewTokens
 # On Hopper, a larger quantised weight with more tokens goes faster through a kernel with no norm.
 _HOPPER_NORMED_VALUES, _HOPPER_NORMED_TOKENS = 2**23, 16
 _FUSION = ("norm", "eps", "norm_offset", "activation", "residual")
@@ -79,10 +79,11 @@ def _fuses_norm(x: Shaped, norm: Shaped, qtype: str | None, **rest: Any) -> bool
         return False
     if product.tokens_of(x) == 1 and (qtype is None or product.rounds_to_int8("cuda", x, **rest)):
         return True
-    is_narrow = x.dtype == jnp.bfloat16 and (qtype is not None or norm.dtype == x.dtype)
-    is_large = qtype and math.prod(weight_shape(qtype=qtype, **rest)) > _HOPPER_NORMED_VALUES
+    if qtype is None:
+        return x.dtype == norm.dtype == jnp.bfloat16
+    is_large = math.prod(weight_shape(qtype=qtype, **rest)) > _HOPPER_NORMED_VALUES
     most = _HOPPER_NORMED_TOKENS if is_large and product.has_fast_gemm() else _MAX_NORMED_TOKENS
-    return is_narrow and product.tokens_of(x) <= most
+    return x.dtype == jnp.bfloat16 and product.tokens_of(x) <= most
 
 
 def _lower(backend: str, **arguments: Any) -> jax.Array:

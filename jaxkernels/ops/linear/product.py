@@ -109,6 +109,8 @@ def dense_tokens(x: Shaped, weight: Shaped) -> int:
         or width % CONSTANTS["linear_gpu_matmul_columns"]
     ):
         return 0 if width % CONSTANTS["linear_gpu_matvec_columns"] else 1
+    if rows * width <= 2**23:  # Each 32 tokens read the weight again, from the cache.
+        return CONSTANTS["linear_gpu_matmul_tokens"]
     return 32 if rows * width <= 2**24 else 16
 
 

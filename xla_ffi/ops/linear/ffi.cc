@@ -46,6 +46,7 @@ JK_CONSTANT(linear_cpu_tile_tokens, kCpuTileTokens);
 JK_CONSTANT(linear_cpu_int8_run_bytes, kCpuInt8RunBytes);
 JK_CONSTANT(linear_gpu_matvec_columns, kGpuMatvecColumns);
 JK_CONSTANT(linear_gpu_matmul_columns, kGpuMatmulColumns);
+JK_CONSTANT(linear_gpu_matmul_tokens, kGpuMatmulTokens);
 JK_CONSTANT(linear_scratch_alignment, kScratchAlignment);
 
 }  // namespace jk

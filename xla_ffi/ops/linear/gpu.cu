@@ -26,7 +26,7 @@ void Linear(const Device& device, const LinearArgs& args) {
           "only a plain exact product takes a transposed weight");
   gpu::RequireAligned(args.x.data, args.dense.data, args.norm.data);
   if (args.int8) return gpu::RequireGpuLayout(args.quantized), gpu::QuantizedMatvec(device, args);
-  if (args.exact || !args.dense || args.tokens > kGpuFewTokens)
+  if (args.exact || !args.dense || args.tokens > kGpuMatmulTokens)
     return Product(device, AsProduct(args));
   Require(args.width % gpu::kChunk == 0, "the weight's rows must be a multiple of 8 long");
   Require(args.rows * args.width / gpu::kChunk <= INT32_MAX, "the weight is too large");

@@ -104,6 +104,18 @@ __global__ void __launch_bounds__(kThreads, 2)
   AwaitEarlierKernels();
   AdmitNextKernel();  // Any sooner, and x would queue behind that kernel's weights.
 
+  // A thread finishes several results together, which takes little longer than one. If registers
+  // have room, it sends for their residual now.
+  constexpr int kWidth = S::kTokens * S::kRows / kThreads;
+  constexpr bool kHasRoom = kWidth == 1 && !kNorm;
+  const uint32_t token = (threadIdx.x * kWidth << bool(args.activation)) / S::kRows;
+  const uint32_t output = threadIdx.x * kWidth - token * own_outputs;
+  const auto own_results = [&](bool is_due) {
+    return Results<kWidth>(args, first_token + token, first_output + output,
+                           is_due && token < S::kTokens && first_token + token < args.tokens);
+  };
+  const Results<kWidth> early = own_results(kHasRoom);
+
   Accumulator sums[kTokenTiles][kRowTiles] = {};
   float squares[kTokenTiles][kLaneRows] = {};
   auto* stage = ring;
@@ -156,12 +168,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
   }
 
-  // A thread finishes several results together, which takes little longer than one.
-  constexpr int kWidth = S::kTokens * S::kRows / kThreads;
-  const uint32_t token = (threadIdx.x * kWidth << bool(args.activation)) / S::kRows;
-  const uint32_t output = threadIdx.x * kWidth - token * own_outputs;
-  const Results<kWidth> results(args, first_token + token, first_output + output,
-                                token < S::kTokens && first_token + token < args.tokens);
+  const Results<kWidth> results = kHasRoom ? early : own_results(true);
   SyncWarp();
   auto& own_sums = *reinterpret_cast<typename S::Sums*>(own_shared);
 #pragma unroll

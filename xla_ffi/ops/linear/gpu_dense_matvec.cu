@@ -1,6 +1,6 @@
 // Dense weights times one token. A thread meets a piece of x with that piece of several rows, all
 // of which it asks for at once: most blocks make one trip to memory, in whole cache lines.
-#include "gpu/vector.h"
+#include "gpu/read_once.h"
 #include "ops/linear/gpu.h"
 
 namespace jk::gpu {

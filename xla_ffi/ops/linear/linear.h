@@ -14,6 +14,7 @@ inline constexpr int kCpuInt8RunBytes = 48;  // for kRun values and their scales
 inline constexpr int kScratchAlignment = 64;
 // On a GPU, a dense weight's width is a multiple of these: for one token, and for several.
 inline constexpr int kGpuMatvecColumns = 8, kGpuMatmulColumns = 64;
+inline constexpr int kGpuMatmulTokens = 64;  // the most for the kernel of that second kind
 
 // What a GPU's kernels always read is packed at the start, since each cache line costs a wait.
 struct LinearArgs {

@@ -173,6 +173,7 @@ struct Block {
 };
 
 __global__ void __launch_bounds__(kThreads) ExtremesKernel(const Job job) {
+  AdmitNextKernel(), AwaitEarlierKernels();
   Workspace& work = job.workspace();
   if (blockIdx.y == 0) {
     for (int bin = threadIdx.x; bin < kBins; bin += kThreads)
@@ -186,6 +187,7 @@ __global__ void __launch_bounds__(kThreads) ExtremesKernel(const Job job) {
 }
 
 __global__ void __launch_bounds__(kThreads) HistogramKernel(const Job job) {
+  AdmitNextKernel(), AwaitEarlierKernels();
   __shared__ SharedHistogram counts, masses;
   Workspace& work = job.workspace();
   const uint32_t piece = Min(threadIdx.x, job.pieces.count - 1);
@@ -205,6 +207,7 @@ __global__ void __launch_bounds__(kThreads) HistogramKernel(const Job job) {
 }
 
 __global__ void __launch_bounds__(kThreads) ListKernel(const Job job) {
+  AdmitNextKernel(), AwaitEarlierKernels();
   __shared__ SharedHistogram counts, masses;
   Workspace& work = job.workspace();
   const Rule rule = work.rule;
@@ -233,6 +236,7 @@ __global__ void __launch_bounds__(kThreads) ListKernel(const Job job) {
 
 template <bool kWide>
 __global__ void __launch_bounds__(kThreads, 1) DrawKernel(const JK_GRID_CONSTANT Job job) {
+  AdmitNextKernel(), AwaitEarlierKernels();
   __shared__ SharedHistogram counts, masses, fine;
   __shared__ Block::Focused focused;
   Block block{{}, counts, masses, fine, focused, job};
@@ -258,7 +262,7 @@ __global__ void __launch_bounds__(kThreads, 1) DrawKernel(const JK_GRID_CONSTANT
 void Sample(const Device& device, const SampleArgs& args) {
   const unsigned rows = Blocks(args.rows, 1);
   Job job{args, Rows(args.logits.data, args.logits.dtype, args.width), Pieces(1, args.width, 1, 1)};
-  if (!args.scratch) return Launch(DrawKernel<false>, {rows, kThreads}, device, job);
+  if (!args.scratch) return LaunchEarly(DrawKernel<false>, {rows, kThreads}, device, job);
 
   const int64_t list_bytes = args.scratch_bytes - int64_t{sizeof(Workspace)};
   Require(list_bytes >= 0 && args.scratch_bytes % 8 == 0, "scratch has the wrong size");
@@ -266,10 +270,10 @@ void Sample(const Device& device, const SampleArgs& args) {
   const int64_t most = Min<int64_t>(CeilDiv(args.width, kThreads * Strip::kRun), kMaxPieces);
   job.pieces = Pieces(rows, args.width, most, ResidentBlocks(HistogramKernel, kThreads));
   const LaunchShape shape{dim3(rows, job.pieces.count), kThreads};
-  Launch(ExtremesKernel, shape, device, job);
-  Launch(HistogramKernel, shape, device, job);
-  Launch(ListKernel, shape, device, job);
-  Launch(DrawKernel<true>, {rows, kThreads}, device, job);
+  LaunchEarly(ExtremesKernel, shape, device, job);
+  LaunchEarly(HistogramKernel, shape, device, job);
+  LaunchEarly(ListKernel, shape, device, job);
+  LaunchEarly(DrawKernel<true>, {rows, kThreads}, device, job);
 }
 
 }  // namespace jk
