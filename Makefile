@@ -9,6 +9,8 @@ JAX ?= jax[$(shell [ $(driver) -ge 580 ] && echo cuda13 || echo cuda12)]
 WORKERS ?= 4
 else ifeq ($(wildcard /dev/kfd),)
 export JAXKERNELS_BACKENDS ?= cpu
+# Without LLVM's optimisations of XLA's own code, the suite takes about half the time.
+test test-core test-flax: export JAX_DISABLE_MOST_OPTIMIZATIONS ?= 1
 endif
 JAX ?= jax
 WORKERS ?= auto
