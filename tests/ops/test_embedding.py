@@ -91,6 +91,15 @@ def test_a_dense_table_is_not_copied():
     assert compiled.memory_analysis().temp_size_in_bytes < 2**20
 
 
+@every_dtype
+def test_nor_for_a_loop_whose_ids_change(dtype):
+    def decode(table, ids):
+        return jax.lax.fori_loop(0, 4, lambda _, ids: jk.embedding(table, ids).argmax(-1), ids)
+
+    compiled = compile_for(decode, jax.ShapeDtypeStruct((2**15, 512), dtype), IDS)
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**20
+
+
 def test_bad_arguments():
     table = np.zeros((4, 8), np.float32)
     with pytest.raises(TypeError, match="embedding: ids must be integers"):

@@ -65,8 +65,14 @@ def _take(ids: jax.Array, dtype: str, scale: float | None, **weight: Any) -> jax
 
 def _lower(backend: str, **arguments: Any) -> jax.Array:
     """XLA's own gather reads a dense matrix as fast as a kernel could, and fuses."""
-    look_up = _take if arguments["qtype"] is None else partial(_EMBEDDING.call_kernel, backend)
-    return _on_own_rows(look_up, **arguments)
+    if arguments["qtype"] is not None:
+        return _on_own_rows(partial(_EMBEDDING.call_kernel, backend), **arguments)
+    if backend == "cpu" and arguments["weight"].dtype == jnp.bfloat16:
+        # There the gather is of float32. Tied to the ids, the conversion stays fused with it;
+        # otherwise XLA takes it out of a loop, and converts the whole table.
+        tied = {name: arguments[name] for name in ("weight", "ids")}
+        arguments |= jax.lax.optimization_barrier(tied)
+    return _on_own_rows(_take, **arguments)
 
 
 def _weight_grad(
