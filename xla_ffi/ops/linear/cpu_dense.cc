@@ -84,6 +84,19 @@ struct PairProduct {
 };
 #endif
 
+// Weights to fetch during the products with a panel. Asked for all at once, they would stall the
+// core, and then leave the memory idle while it multiplies.
+struct Upcoming {
+  const char *next = nullptr, *end = nullptr;
+  int share = 0;  // the bytes that go with one token's run
+
+  JK_INLINE void Fetch(int tokens) {
+    for (const char* stop = Min(next + tokens * share, end); next < stop; next += 64) {
+      PrefetchAhead(next, 0);
+    }
+  }
+};
+
 template <typename Product>
 struct Panel {
   static constexpr int kDepth = sizeof(float) / sizeof(typename Product::Value);  // of a lane
@@ -93,6 +106,7 @@ struct Panel {
     float words[kRun / kDepth];
   };
   PanelColumn words[kColumns / kDepth];
+  mutable Upcoming upcoming;
 };
 
 template <typename Product>
@@ -104,15 +118,16 @@ void Convert(AnyFloats x, int64_t offset, int columns, typename Panel<Product>::
 template <typename Product, typename W>
 void Pack(const LinearArgs& args, int64_t row, int64_t column, int columns, Panel<Product>& panel) {
   constexpr int kDepth = Panel<Product>::kDepth, kVector = kDepth * kLanes;
+  constexpr int kColumnBytes = kPanelRows * sizeof(W);
+  const char* next = static_cast<const char*>(args.dense.data) +
+                     ((row / kPanelRows + 1) * args.width + column) * kColumnBytes;
+  const int share = CeilDiv(kRun * kColumnBytes, Min<int64_t>(args.tokens, kFewTokens));
+  panel.upcoming = {next, next + columns * kColumnBytes, share};
   for (int v = 0; v < kPanelVectors; ++v) {
     const W* rows[kLanes];
     for (int i = 0; i < kLanes; ++i) {
       const int64_t source = Min(row + v * kLanes + i, args.rows - 1);
       rows[i] = static_cast<const W*>(args.dense.data) + source * args.width + column;
-      // The same columns of the next panel.
-      for (int k = 0; k < columns; k += 64 / sizeof(W)) {
-        __builtin_prefetch(rows[i] + kPanelRows * args.width + k, 0, 2);
-      }
     }
     const auto move = [&](int k, auto count) JK_LAMBDA {
       Transpose([&](int i) JK_LAMBDA { return Product::Read(rows[i] + k, count); },
@@ -220,6 +235,7 @@ void Multiply(const P& panel, const typename P::Input* x, int columns, PanelColu
   constexpr int kWords = kRun / P::kDepth;
   Floats sums[kTokens][kPanelVectors] = {};
   for (int first = 0; first * P::kDepth < columns; first += kWords, x += kTokens) {
+    panel.upcoming.Fetch(kTokens);
 #pragma GCC unroll 4
     for (int k = 0; k < kWords; ++k) {
 #pragma GCC unroll 12
@@ -239,11 +255,16 @@ void Multiply(const P& panel, const typename P::Input* x, int columns, PanelColu
 // A few tokens take the tile that pads them least. Its height changes no sum.
 template <typename Product, typename Pack>
 void Tiled(const Device& device, const LinearArgs& args, Pack pack) {
-  constexpr int kTall = Panel<Product>::kTokens, kShort = 4;
+  constexpr int kTall = Panel<Product>::kTokens;
   TiledKernel<Panel<Product>> kernel{Convert<Product>, pack, Multiply<Product, kTall>};
-  if (CeilDiv(args.tokens, kShort) * kShort * 10 <= CeilDiv(args.tokens, kTall) * kTall * 9) {
-    kernel.multiply = Multiply<Product, kShort>, kernel.tokens = kShort;
-  }
+  const auto consider = [&](int height, auto multiply) {
+    const auto padded = [&](int tile) { return CeilDiv(args.tokens, tile) * tile; };
+    if (padded(height) * 10 <= padded(kernel.tokens) * 9) {
+      kernel.multiply = multiply, kernel.tokens = height;
+    }
+  };
+  if constexpr (kTall > 8) consider(8, Multiply<Product, 8>);
+  consider(4, Multiply<Product, 4>);
   Matmul(device, args, kernel);
 }
 
