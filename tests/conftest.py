@@ -1,3 +1,4 @@
+import gc
 import os
 import zlib
 
@@ -13,6 +14,8 @@ from tests import emulator, remote
 jax.config.update("jax_num_cpu_devices", 4)
 # So that references on a GPU do not use TF32.
 jax.config.update("jax_default_matmul_precision", "highest")
+# JAX's caches hold millions of objects, which frequent collections would walk again and again.
+gc.set_threshold(100_000)
 
 pytest.register_assert_rewrite("tests.support")
 

@@ -87,7 +87,7 @@ def test_replicas_exchange_only_their_results_and_gather_each_layer_in_its_turn(
     model = models.load(DATA / "qwen3", mesh=mesh, shard_axis=False, fsdp_axis=fsdp_axis)
     programs = Programs(model, rows=2, pages=4096)
     lowered, in_layers = programs.decode(4).lower(), 2 * 4 if fsdp_axis else 0
-    assert lowered.as_text().count("optimization_barrier") == in_layers
+    assert lowered.as_text().count("optimization_barrier") == in_layers + 1  # the embedding's
     compiled = lowered.compile()
     assert collectives(compiled) == {"all-gather": 1 + in_layers + bool(fsdp_axis)}
     assert compiled.memory_analysis().temp_size_in_bytes < programs.state.caches[0].size / 8
