@@ -6,6 +6,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxkernels as jk
+from tests import emulator
 from tests.support import (
     assert_rows_close,
     assert_same_bits,
@@ -91,6 +92,7 @@ def test_a_dense_table_is_not_copied():
     assert compiled.memory_analysis().temp_size_in_bytes < 2**20
 
 
+@pytest.mark.skipif(bool(emulator.LANES), reason="gives a GPU's program to XLA's CPU compiler")
 @every_dtype
 def test_nor_for_a_loop_whose_ids_change(dtype):
     def decode(table, ids):
