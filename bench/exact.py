@@ -27,7 +27,9 @@ def exact(model: models.Decoder) -> models.Decoder:
 
 
 def rollouts(name: str, work: rollout.Work, _: Peers) -> Callable[[], Result]:
-    usual = random_model(work.config)
+    # Not quite the model of `rollout`, whose first call would otherwise have nothing to compile.
+    config = dataclasses.replace(work.config, max_positions=work.config.max_positions + 1)
+    usual = random_model(config)
     both = [partial(work.run, model) for model in (exact(usual), usual)]
     for run in both:
         run()
