@@ -1,5 +1,7 @@
 """The layers' state, as docs/checkpoints.md promises it. Users' checkpoints break if it changes."""
 
+import json
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ from flax import nnx, serialization
 
 import jaxkernels as jk
 from jaxkernels import blocks, linen, models
-from tests.models import record_release
+from tests.models import record_forms, record_release
 from tests.models.model_files import DATA, read_folder, write_gguf
 from tests.support import assert_same_bits, normal
 from tests.support.quantized import random_tensor
@@ -141,3 +143,9 @@ def test_state_of_format_1_restores_whole_and_gives_the_same_logits(library):
         nnx.update(model, state)
         logits = record_release.logits(model)
     np.testing.assert_allclose(logits, np.load(folder / "logits.npy"), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", record_forms.STATES)
+def test_later_layers_keep_the_names_and_bytes_that_they_were_released_with(name):
+    released = json.loads(record_forms.RECORDS.read_text())[name]
+    assert record_forms.form(record_forms.STATES[name]()) == released
