@@ -32,7 +32,7 @@ from jaxkernels.ops.sample import sample
 from jaxkernels.ops.softmax import softmax
 from jaxkernels.ops.swiglu import SwiGLU, geglu, swiglu
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "KVCache",

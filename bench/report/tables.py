@@ -9,7 +9,8 @@ _ARITHMETIC_BOUND = {"attention", "loss", "training", "startup"}  # A copy says 
 
 
 def machine(report: Report) -> str:
-    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    others = (pair for pair in report["versions"].items() if pair[0] != "jaxkernels")
+    versions = ", ".join(map(" ".join, others))
     facts = "; ".join(filter(None, [report["hardware"], versions]))
     text = f"**{title(report)}** ({facts}). {report['method']}"
     return textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False)
