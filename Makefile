@@ -74,8 +74,9 @@ wheel: $(tools)/bin/auditwheel
 	rm -rf build/wheel/raw build/wheel/repaired
 	PATH="$(tools)/bin:$$PATH" pip wheel -v --no-deps --no-build-isolation \
 	  -Cbuild-dir=build/wheel/objects -w build/wheel/raw .
-	$(call need,cuobjdump,the CUDA toolkit)
-	! cuobjdump -sass -arch sm_90a build/wheel/objects/_cuda*.so | grep -m1 '$(miscompiled_copy)'
+	PATH="$(tools)/bin:$$PATH" cuobjdump -sass -arch sm_90a build/wheel/objects/_cuda*.so > $(sass)
+	grep -q LDGSTS $(sass) && ! grep -m1 '$(miscompiled_copy)' $(sass)
+	rm $(sass)
 	PATH="$(tools)/bin:$$PATH" auditwheel repair -w build/wheel/repaired build/wheel/raw/*.whl
 	@size=$$(cat build/wheel/repaired/*.whl | wc -c); [ $$size -lt $(WHEEL_LIMIT) ] || \
 	  { echo "The wheel has $$size bytes, and must have under $(WHEEL_LIMIT)"; exit 1; }
@@ -83,6 +84,7 @@ wheel: $(tools)/bin/auditwheel
 WHEEL_LIMIT = 100000000
 # See CopyReadOnceAsync in xla_ffi/gpu/async_copy.h.
 miscompiled_copy = desc\[UR[0-9]*[13579]\]
+sass = build/wheel/hopper.sass
 
 $(tools)/bin/auditwheel: pyproject.toml | $(tools)
 	$(tools)/bin/pip install -q $(shell grep -o 'jaxlib==[0-9.]*' pyproject.toml) \
@@ -92,7 +94,8 @@ $(tools)/bin/auditwheel: pyproject.toml | $(tools)
 # The specs would make each module look for libraries in this folder.
 $(tools):
 	@command -v micromamba >/dev/null || { echo "wheel needs micromamba, for its C++ compiler"; exit 1; }
-	micromamba create -y -q -p $@ -c conda-forge python=3.11 pip gxx_impl_linux-64=12 sysroot_linux-64=2.28
+	micromamba create -y -q -p $@ -c conda-forge python=3.11 pip gxx_impl_linux-64=12 sysroot_linux-64=2.28 \
+	  cuda-cuobjdump cuda-nvdisasm
 	rm $@/lib/gcc/*/*/specs
 
 # Compiles, links and loads the CUDA back end, which needs nvcc but no GPU.
