@@ -79,7 +79,7 @@ class Consumer {
   JK_DEVICE char* Slot() const { return shared_.codes + slot_.index * plan_.codes.slot_bytes; }
 
   JK_DEVICE void NextSlot() {
-    shared_.code_ring.Release(slot_.index);
+    shared_.code_ring.ReleaseByLane(slot_.index);
     slot_.Advance(plan_.codes.slots);
   }
 
