@@ -9,12 +9,28 @@ namespace {
 constexpr int kMaxThreads = 256, kMaxWarps = kMaxThreads / kWarpSize;
 constexpr int kChunks = 2, kRows = 4, kHalf = kRows / 2;  // of a thread
 
+// A small product is all latency, and at its end each jump over another case's code adds to that.
+bool IsUsual(const LinearArgs& args) {
+  return args.x.dtype == DType::kBFloat16 && args.dense.dtype == DType::kBFloat16 &&
+         args.y_dtype == DType::kBFloat16 && !args.bias &&
+         args.activation.kind != Activation::Kind::kGeneral;
+}
+
+// This changes nothing in such a call, but tells the compiler. Were it told the norm's type too,
+// ptxas would move the weights' loads behind AwaitEarlierKernels.
+JK_DEVICE LinearArgs AsUsual(LinearArgs args) {
+  args.y_dtype = DType::kBFloat16, args.bias = {};
+  args.activation.kind = args.activation ? Activation::Kind::kPlainSwiglu : Activation::Kind::kNone;
+  return args;
+}
+
 // The blockDim.x threads with one threadIdx.y share kRows rows: two halves that adjoin, or with
 // an activation, the gates and their partners.
-template <typename T, typename W>
+template <typename T, typename W, bool kUsual = false>
 __global__ void __launch_bounds__(kMaxThreads, sizeof(W) == 2 ? 3 : 2)
-    DenseMatvecKernel(const LinearArgs args) {
+    DenseMatvecKernel(const LinearArgs given) {
   AdmitNextKernel();
+  const LinearArgs args = kUsual ? AsUsual(given) : given;
   const uint32_t outputs = args.Outputs(), own_outputs = args.activation ? kHalf : kRows;
   const uint32_t first = (blockIdx.x * blockDim.y + threadIdx.y) * own_outputs;
   const uint32_t second = first + (args.activation ? outputs : kHalf), last = args.rows - 1;
@@ -78,10 +94,13 @@ void DenseMatvec(const Device& device, const LinearArgs& args) {
   const int64_t pieces = CeilDiv(args.width, kChunk * kChunks);
   const int threads = CeilDiv(CeilDiv(pieces, CeilDiv(pieces, kMaxThreads)), kWarpSize) * kWarpSize;
   const dim3 block(threads, Max(128 / threads, 1));
+  const auto launch = [&](auto kernel) {
+    LaunchEarly(kernel, {Blocks(args.rows, kRows * block.y), block}, device, args);
+  };
+  if (IsUsual(args)) return launch(DenseMatvecKernel<BFloat16, BFloat16, true>);
   VisitFloat(args.x.dtype, [&](auto x_type) {
     VisitFloat(args.dense.dtype, [&](auto weight_type) {
-      LaunchEarly(DenseMatvecKernel<decltype(x_type), decltype(weight_type)>,
-                  {Blocks(args.rows, kRows * block.y), block}, device, args);
+      launch(DenseMatvecKernel<decltype(x_type), decltype(weight_type)>);
     });
   });
 }

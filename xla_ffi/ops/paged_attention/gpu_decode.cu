@@ -103,7 +103,12 @@ void Decode(const Device& device, const TiledArgs& args) {
     if constexpr (F::kFp8) {
       if (args.transposed_values) return decode::LaunchDecode<Shape<F, 1>>(device, args);
     }
-    decode::LaunchDecode<Shape<F, kBestKeyTiles<F>>>(device, args);
+    using S = Shape<F, kBestKeyTiles<F>>;
+    // A short context is all latency, so the commonest call has a kernel of its own.
+    if constexpr (F::kDim == 128 && sizeof(typename F::Stored) == 2) {
+      if (!args.starts) return decode::LaunchDecode<S>(device, args, decode::DecodeKernel<S, true>);
+    }
+    decode::LaunchDecode<S>(device, args);
   });
 }
 

@@ -80,9 +80,12 @@ JK_INLINE bool CutsBySequence(const TiledArgs& args, int workers) {
   return args.AllSequences() <= workers;
 }
 
-template <typename S>
-JK_DEVICE void DecodeShare(const TiledArgs& args, char* shared) {
+template <typename S, bool kOneQuery = false>
+JK_DEVICE void DecodeShare(TiledArgs args, char* shared) {
   using F = typename S::Sums;
+  // What is known when compiling leaves no tests on the way to the first key.
+  args.table_starts = args.first_keys = nullptr;
+  if (kOneQuery) args.starts = nullptr, args.decode_queries = 1;
   const int worker = blockIdx.z, workers = gridDim.z;
   const bool keeps_cuts = blockIdx.x == 0 && blockIdx.y == 0 && threadIdx.x == 0;
   const bool by_sequence = CutsBySequence(args, workers);
@@ -134,10 +137,10 @@ JK_DEVICE void DecodeShare(const TiledArgs& args, char* shared) {
   }
 }
 
-template <typename S>
+template <typename S, bool kOneQuery = false>
 __global__ void __launch_bounds__(S::kThreads, S::kResident)
     DecodeKernel(const JK_GRID_CONSTANT TiledArgs args) {
-  DecodeShare<S>(args, DynamicShared<char>());
+  DecodeShare<S, kOneQuery>(args, DynamicShared<char>());
 }
 
 inline constexpr int kMergeThreads = 256;
@@ -194,6 +197,7 @@ template <typename S>
 void LaunchDecode(const Device& device, const TiledArgs& args,
                   void (*kernel)(TiledArgs) = DecodeKernel<S>) {
   using F = typename S::Sums;
+  Require(!args.table_starts && !args.first_keys, "decode takes no packed sequences");
   Require(args.scratch_floats >= kCutFloats + int64_t{2} * args.decode_queries * args.heads *
                                                   kPartialFloats<F::kDim> &&
               args.scratch_floats % 4 == 0 && Aligned(args.scratch),
