@@ -104,6 +104,7 @@ SMOLLM2_135M = models.Config(
     tied_embeddings=True,
 )
 WARM_UP, RUNS, STEPS_PER_RUN = 8, 4, 16
+CHECKED_IDS = 16
 STEPS_A_CALL = 4  # for plain JAX, as `generate` runs them
 NEW_TOKENS = WARM_UP + RUNS * STEPS_PER_RUN
 
@@ -187,7 +188,7 @@ class Ours:
         """The stream is longer than is timed, so steps are in flight throughout."""
         return self.stream(max_new_tokens=NEW_TOKENS + 16)
 
-    def first_ids(self, phase: str, count: int = 16) -> np.ndarray:
+    def first_ids(self, phase: str, count: int = CHECKED_IDS) -> np.ndarray:
         ids = (
             list(itertools.islice(self.decode(), count)) if phase == "decode" else [self.prefill()]
         )
@@ -367,14 +368,17 @@ def bytes_read(model: models.Decoder, tokens_in_cache: int, tokens: int = 1) -> 
     return size_of(model.layers, head) + cache - round(unread)
 
 
-def disagreement_with_the_dense_pass(
-    model: models.Decoder, prompts: np.ndarray, ids: np.ndarray
-) -> float:
-    """For the first prompt, in a model that the plain decoder does not know."""
-    logits = jax.jit(lambda model, tokens: model(tokens)[-len(ids) :])(
-        model, np.append(prompts[0], ids[:-1, 0])
-    )
-    return _shortfall(np.asarray(logits)[:, None], ids[:, :1])
+class DensePass:
+    """Checks the first prompt's ids, in a model that the plain decoder does not know."""
+
+    def __init__(self, blank: models.Decoder, prompts: np.ndarray, phase: str):
+        self.prompt, count = prompts[0], CHECKED_IDS if phase == "decode" else 1
+        tokens = np.zeros(len(self.prompt) + count - 1, np.int32)
+        self._logits = timing.compiled(lambda m, t: m(t)[-count:], [blank, tokens], tuned=False)
+
+    def disagreement(self, model: models.Decoder, ids: np.ndarray) -> float:
+        logits = self._logits(model, np.append(self.prompt, ids[:-1, 0]))
+        return _shortfall(np.asarray(logits)[:, None], ids[:, :1])
 
 
 def prepare(
@@ -387,23 +391,26 @@ def prepare(
         # A large batch's logits and cache would not fit beside ours.
         is_plain = config.family == "llama" and batch <= 32
         compiling = peers.each(start, {f"XLA {plain_dtype()}": PlainJax} if is_plain else {})
+        dense = None if is_plain else start(DensePass)
         Ours(blank, prompts).first_ids(phase, 2)
         compiled = peers.each(Future.result, compiling)
 
     def clock(contender: Any) -> float:
+        # A GPU's round is so short that one stall of the host can slow all of it.
+        rounds = 3 if timing.on_gpu() else 1
         if phase == "decode":
-            return seconds_a_step(contender.decode())
-        return timing.wall_seconds(contender.prefill, 3)
+            return min(seconds_a_step(contender.decode()) for _ in range(rounds))
+        return timing.wall_seconds(contender.prefill, 3 * rounds)
 
     def measure() -> Result:
         model = filled(blank, qtype)
         tokens = batch if phase == "decode" else batch * context
         ours, size = Ours(model, prompts), bytes_read(model, batch * context, tokens)
-        seconds, ids = clock(ours), ours.first_ids(phase)
+        ids = ours.first_ids(phase)
         others = peers.each(lambda plain: plain.load(model), compiled)
         errors = peers.each(lambda plain: plain.disagreement(ids), others)
-        if not is_plain:
-            errors["the dense pass"] = disagreement_with_the_dense_pass(model, prompts, ids)
+        if dense:
+            errors["the dense pass"] = dense.result().disagreement(model, ids)
         error = max(errors.values(), default=None)
         if errors and not error < 0.1:
             raise AssertionError(
@@ -411,7 +418,7 @@ def prepare(
             )
         if qtype != "bf16" and not timing.on_gpu() and importlib.util.find_spec("llama_cpp"):
             others |= peers.each(lambda kind: kind(model, prompts), {"llama.cpp": LlamaCpp})
-        times = peers.each(clock, others)
+        seconds, times = clock(ours), peers.each(clock, others)
         return Result(name, seconds, times, size, error, inputs=size, tokens=tokens)
 
     return measure
