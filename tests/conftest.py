@@ -24,6 +24,10 @@ if emulator.LANES:
 elif remote.RUNNER:
     remote.install()
 
+# XLA's older code generator for CPUs compiles a quarter faster. Later versions do not have it.
+if jax.config.values["jax_disable_most_optimizations"] and jax.__version__ == "0.10.2":
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+
 
 def pytest_collection_modifyitems(items):
     if emulator.LANES or remote.RUNNER:  # which have nothing to say about the references
