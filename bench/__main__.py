@@ -18,13 +18,13 @@ import bench
 import jaxkernels as jk
 from bench import harness, timing, workers
 
-PEER_PACKAGES = (
+CPU_PEERS = ("llama-cpp-python",)
+GPU_PEERS = (
     "fla-core",
     "flash-attn3-jax",
     "flashinfer-python",
     "jax-linear-attention",
     "liger-kernel",
-    "llama-cpp-python",
     "nvidia-cudnn-cu12",
     "nvidia-cudnn-cu13",
 )
@@ -42,7 +42,7 @@ CPU_METHOD = (
 def machine() -> dict[str, Any]:
     """What a run's figures depend on."""
     cache, versions = timing.last_cache(), {"jaxkernels": jk.__version__, "jax": jax.__version__}
-    for name in PEER_PACKAGES:
+    for name in GPU_PEERS if timing.on_gpu() else CPU_PEERS:
         for installed in importlib.metadata.distributions(name=name):
             versions[name] = installed.version
     hardware = [
