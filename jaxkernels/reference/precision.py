@@ -29,6 +29,9 @@ def round_to(x: jax.Array, dtype: Any) -> jax.Array:
 def to_fp8(x: jax.Array, dtype: Any) -> jax.Array:
     """Clips first, since a plain cast turns a large value into NaN."""
     largest = float(jnp.finfo(dtype).max)
+    if dtype == jnp.float8_e4m3fnuz:
+        # Its NaN has the bits of −0, which XLA's older CPU code gives for a tiny negative value.
+        x = jnp.where(jnp.abs(x) <= float(jnp.finfo(dtype).smallest_subnormal) / 2, 0, x)
     return round_to(jnp.clip(x, -largest, largest), dtype)
 
 
