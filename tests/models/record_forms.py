@@ -43,10 +43,16 @@ STATES = {
 }
 
 
+def named_leaves(tree):
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): leaf
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
 def form(state):
     leaves = {}
-    for path, leaf in jax.tree.leaves_with_path(state):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
+    for name, leaf in named_leaves(state).items():
         leaves[name] = f"{leaf.dtype}{list(leaf.shape)}"
         if not name.endswith("rope.table"):  # whose last bits depend on the machine's cosine
             leaves[name] += f" {zlib.crc32(np.asarray(leaf).tobytes()):08x}"

@@ -19,10 +19,7 @@ from tests.support.quantized import random_tensor
 
 
 def shapes(tree):
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="."): leaf.shape
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    return {name: leaf.shape for name, leaf in record_forms.named_leaves(tree).items()}
 
 
 def state_of(module):
